@@ -1,0 +1,75 @@
+"""A Triton launch as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tilewright.ir.location import Frame
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialisation of a Triton function, as the front end left it."""
+
+    name: str
+    ttir: str = field(repr=False)  # MLIR's generic form with locations, before any pass
+    digest: str  # differs whenever `ttir` does
+    num_warps: int
+    num_ctas: int = 1
+    cooperative: bool = False
+    constexprs: tuple[tuple[str, str], ...] = ()  # names, and values as the user would write them
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number passed by value."""
+
+    name: str
+    value: bool | int | float
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A tensor passed by address, with the view and the storage that it had at the launch."""
+
+    name: str
+    address: int
+    dtype: str  # as torch spells it, without the prefix: "float32"
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    storage_address: int
+    storage_bytes: int
+    storage: object = field(repr=False, compare=False)  # keeps the memory alive
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tensor descriptor made on the host."""
+
+    name: str
+    base: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    pad_with_nan: bool = False
+    round_to_tf32: bool = False
+
+
+Argument = Scalar | Pointer | Descriptor
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, a grid, and one argument for each parameter of the kernel's TTIR function.
+
+    Every address is readable on the host. An integer passed for a pointer is a `Scalar`.
+    """
+
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    args: tuple[Argument, ...]
+    caller: Frame  # the user's line that made the launch
+    config: str | None = None  # the autotune config, if there is one
+    trial: bool = False  # an autotune candidate: whoever executes it must leave memory as it was
+
+
+Executor = Callable[[Launch], None]

@@ -1,0 +1,43 @@
+// How the virtual GPU tells the CPU engine what torch does to device memory.
+//
+// Every element of device memory has a mark: zero once something has written it, and otherwise a
+// number that says where the unwritten value came from. Only the engine reads meaning into marks.
+// All functions may be called from any thread, with or without the GIL. An address that lies in no
+// known allocation counts as written.
+#pragma once
+#include <stdint.h>
+
+// The elements of a tensor. Strides count elements and may be zero.
+struct tw_view {
+  const void* data;
+  int64_t itemsize;
+  int64_t ndim;
+  const int64_t* sizes;
+  const int64_t* strides;
+};
+
+enum tw_access {
+  TW_READ = 0,
+  TW_UPDATE = 1,    // writes part of the storage, or reads it as well
+  TW_OVERWRITE = 2  // writes every byte of the storage and reads none
+};
+
+struct tw_observer {
+  // `written` is zero for torch.empty and its kin.
+  void (*allocated)(const void* data, int64_t size_bytes, int written);
+  void (*freed)(const void* data);
+  // Call it before an op uses the bytes of the storage that holds `data`: it may run launches that
+  // were put off. Returns zero if no element of the storage has a mark; `read`, `wrote` and
+  // `get_marks` may then be left out for that storage.
+  int (*prepare)(const void* data, enum tw_access access);
+  // The op named `op` computes from these elements, or hands them to the host.
+  void (*read)(const char* op, const struct tw_view* view);
+  void (*wrote)(const struct tw_view* view);
+  // Marks travel with a copy. The views have the same sizes; their itemsizes may differ.
+  void (*copied)(const struct tw_view* to, const struct tw_view* from);
+  // For ops that pick or move single elements.
+  void (*get_marks)(const int64_t* addresses, int64_t count, int64_t itemsize, int32_t* marks);
+  void (*set_marks)(const int64_t* addresses, int64_t count, int64_t itemsize, const int32_t* marks);
+  // As `read`, for elements whose marks the caller has collected.
+  void (*read_marks)(const char* op, const int32_t* marks, int64_t count);
+};
