@@ -86,7 +86,7 @@ def _build(compiler: list[str], library: Path) -> None:
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
         # One translation unit, because torch's headers take most of the time.
-        unit, output = Path(scratch, "shim.cpp"), Path(scratch, "shim.so")
+        unit, output = Path(scratch, "unit.cpp"), Path(scratch, "shim.so")
         sources = sorted(_SOURCES.glob("*.cpp"))
         unit.write_text("".join(f'#include "{source.name}"\n' for source in sources))
         command = [
