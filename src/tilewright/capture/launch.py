@@ -17,6 +17,7 @@ class Kernel:
     num_ctas: int = 1
     cooperative: bool = False
     constexprs: tuple[tuple[str, str], ...] = ()  # names, and values as the user would write them
+    shared_bytes: int | None = None  # known only if Triton's full back end ran
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,21 @@ class Launch:
     caller: Frame  # the user's line that made the launch
     config: str | None = None  # the autotune config, if there is one
     trial: bool = False  # an autotune candidate: whoever executes it must leave memory as it was
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What became of a kernel's autotune configs."""
+
+    kernel: str
+    total: int  # candidates left by the kernel's own pruning
+    covered: int  # launched
+    skipped: int = 0  # rejected by a static_assert or by the GPU's limits, as Triton would
+
+    @property
+    def left_out(self) -> int:
+        """The configs that the budget did not reach."""
+        return self.total - self.covered - self.skipped
 
 
 Executor = Callable[[Launch], None]

@@ -1,0 +1,199 @@
+"""Autotuning under capture: each candidate config is one trial launch, and nothing is timed."""
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from triton.runtime.autotuner import Autotuner
+
+from tilewright.capture.launch import Tuning
+from tilewright.capture.patching import replaced
+from tilewright.capture.scope import Scope, current_scope, scopes
+
+T = TypeVar("T")
+
+# Every config that works takes "the same time", so a tuner settles on the first of them.
+TRIAL_MS = 1.0
+
+
+@dataclass
+class Search:
+    """One walk over a kernel's candidates, under the scope's budget."""
+
+    kernel: str
+    total: int
+    covered: int = 0
+    skipped: int = 0
+
+    def has_budget(self) -> bool:
+        return not 0 < current_scope().max_configs <= self.covered
+
+    def report(self) -> None:
+        current_scope().on_tuning(Tuning(self.kernel, self.total, self.covered, self.skipped))
+
+
+@dataclass
+class Tuner:
+    """An autotuner that is running on this thread."""
+
+    function: object  # the Python function under its decorators
+    chosen: Callable[[], object]
+    candidate: object = None  # the config on trial
+    search: Search | None = None
+
+
+class _Running(threading.local):
+    tuner: Tuner | None = None
+
+
+_running = _Running()
+
+
+@contextlib.contextmanager
+def running(tuner: Tuner) -> Iterator[None]:
+    """Launches of the tuner's kernel carry its config, until the block ends."""
+    outer, _running.tuner = _running.tuner, tuner
+    try:
+        yield
+    finally:
+        _running.tuner = outer
+
+
+def config_of(function: Any) -> tuple[str | None, bool]:
+    """The config with which a `JITFunction` is being launched, and whether that is a trial."""
+    tuner = _running.tuner
+    # A hook may launch another kernel in the middle of a trial.
+    if tuner is None or function is None or function.fn is not tuner.function:
+        return None, False
+    trial = tuner.candidate is not None
+    config: Any = tuner.candidate if trial else tuner.chosen()
+    if config is None:
+        return None, False
+    settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+    if config.num_ctas not in (1, None):
+        settings["num_ctas"] = config.num_ctas
+    return ", ".join(f"{name}={value}" for name, value in settings.items()), trial
+
+
+def spread_first(candidates: Sequence[T], budget: int) -> list[T]:
+    """`budget` evenly spaced candidates, both ends included, and then the others as spares."""
+    last = len(candidates) - 1
+    if not 0 < budget <= last:
+        return list(candidates)
+    spread = [step * last // max(budget - 1, 1) for step in range(budget)]
+    return [candidates[index] for index in dict.fromkeys([*spread, *range(last + 1)])]
+
+
+@contextlib.contextmanager
+def trials_instead_of_timing() -> Iterator[None]:
+    """Patches the steps of `Autotuner.run` one by one, which keeps subclasses working."""
+    run, prune, bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench
+
+    def run_tuner(self: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner = Tuner(self.base_fn, lambda: getattr(self, "best_config", None))
+        try:
+            with running(tuner):
+                return run(self, *args, **kwargs)
+        finally:
+            search = tuner.search
+            if search is not None and (search.covered or search.skipped):
+                search.report()
+
+    def prune_configs(self: Any, kwargs: dict[str, Any]) -> list[Any]:
+        candidates = list(prune(self, kwargs))
+        if (tuner := _running.tuner) is None or tuner.function is not self.base_fn:
+            return candidates
+        tuner.search = Search(self.base_fn.__name__, len(candidates))
+        return spread_first(candidates, current_scope().max_configs)
+
+    def try_config(self: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+        tuner = _running.tuner
+        if tuner is None or tuner.function is not self.base_fn:
+            # A subclass with a `run` of its own gives no place to count from.
+            tuner = Tuner(self.base_fn, lambda: None)
+        if tuner.search is None:
+            tuner.search = Search(self.base_fn.__name__, len(self.configs))
+        if not tuner.search.has_budget():
+            return [math.inf] * 3
+        hooked = config.pre_hook or self.user_defined_pre_hook or self.user_defined_post_hook
+        with (
+            running(Tuner(self.base_fn, tuner.chosen, candidate=config)),
+            _restoring([*args, *kwargs.values()] if hooked else []),
+        ):
+            times = bench(self, *args, config=config, **kwargs)
+        if times[0] == math.inf:
+            tuner.search.skipped += 1
+        else:
+            tuner.search.covered += 1
+        return times
+
+    def skip_disk_cache(self: Any, key: object, configs: object, tune: Callable[[], None]) -> bool:
+        tune()
+        return False
+
+    with (
+        replaced(Autotuner, "run", run_tuner),
+        replaced(Autotuner, "prune_configs", prune_configs),
+        replaced(Autotuner, "_bench", try_config),
+        replaced(Autotuner, "check_disk_cache", skip_disk_cache),
+        replaced(Autotuner, "do_bench", property(lambda self: _run_once, lambda self, _: None)),
+        replaced(Autotuner, "cache", _Choices()),
+    ):
+        yield
+
+
+def _run_once(launch: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    launch()
+    return [TRIAL_MS] * len(quantiles)
+
+
+class _Choices:
+    """Stands in for `Autotuner.cache`. Each scope tunes afresh, and no GPU inherits its choice."""
+
+    def __init__(self) -> None:
+        self._by_scope: weakref.WeakKeyDictionary[Scope, weakref.WeakKeyDictionary[Any, Any]]
+        self._by_scope = weakref.WeakKeyDictionary()
+
+    def __get__(self, tuner: Any, owner: type | None = None) -> Any:
+        if tuner is None:
+            return self
+        if not scopes:
+            return vars(tuner)["cache"]
+        if (scope := scopes[-1]) not in self._by_scope:
+            self._by_scope[scope] = weakref.WeakKeyDictionary()
+        return self._by_scope[scope].setdefault(tuner, {})
+
+    def __set__(self, tuner: Any, choices: dict[Any, Any]) -> None:
+        vars(tuner)["cache"] = choices
+        for tuners in self._by_scope.values():
+            tuners.pop(tuner, None)
+
+
+@contextlib.contextmanager
+def _restoring(values: Sequence[object]) -> Iterator[None]:
+    """Undoes what a hook does to the tensors among `values`."""
+    # Whole storages, as bytes: an expanded view cannot be copied into, and autograd must not
+    # see a write.
+    storages = {tensor.untyped_storage() for tensor in _tensors(values)}
+    views = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages]
+    saved = [view.clone() for view in views]
+    try:
+        yield
+    finally:
+        for view, content in zip(views, saved, strict=True):
+            view.copy_(content)
+
+
+def _tensors(values: Sequence[object]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, tuple):
+            yield from _tensors(value)
+        elif hasattr(value, "base"):  # a tensor descriptor, or `triton.reinterpret`
+            yield from _tensors([value.base])

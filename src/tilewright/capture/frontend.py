@@ -1,0 +1,75 @@
+"""Triton's front end: from a kernel's source to its TTIR, before any pass."""
+
+import functools
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.compiler import ASTSource, CompilationError
+from triton.runtime.jit import JITCallable
+
+from tilewright.capture.patching import environment
+from tilewright.capture.source_key import reachable, triton_identity
+from tilewright.errors import SetupError
+
+
+def build_module(source: Any, backend: Any, options: Any) -> Any:
+    """The MLIR module of an `ASTSource` or an `IRSource`. It is a fresh one on each call."""
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    if not isinstance(source, ASTSource):
+        module = ir.parse_mlir_module(source.path, context)
+        module.context = context
+        return module
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    try:
+        with environment("TRITON_DISABLE_LINE_INFO", None):
+            return source.make_ir(backend.target, options, *helpers, context)
+    except CompilationError as error:
+        _point_at_source(error, source)
+        raise error.with_traceback(None) from error.__cause__
+
+
+def generic_text(module: Any) -> str:
+    """The module in MLIR's generic form. This spoils the module for any further use."""
+    return _print_generic(module, module.context)
+
+
+@functools.cache
+def verify_generic_form() -> None:
+    """Fails at start-up, and not in the middle of a script, if `generic_text` cannot work."""
+    context = ir.context()
+    ir.load_dialects(context)
+    _print_generic(ir.builder(context).create_module(), context)
+    triton_identity()
+
+
+def _print_generic(module: Any, context: Any) -> str:
+    # The bindings cannot ask for the generic form, but MLIR falls back on it for an invalid
+    # module, and an attribute without a dialect makes a module invalid.
+    module.set_attr("generic", ir.builder(context).get_int32_attr(1))
+    text = str(module)
+    if '"builtin.module"' not in text:
+        raise SetupError(
+            "this build of Triton does not print MLIR's generic form, which tilewright reads: "
+            "install a release of Triton from PyPI"
+        )
+    return text
+
+
+def _point_at_source(error: BaseException, source: ASTSource) -> None:
+    """Triton gives a line within the function's text. Adds the file, and drops its own frames."""
+    functions = {value.src: value for value in reachable(source) if isinstance(value, JITCallable)}
+    link: BaseException | None = error
+    while link is not None:
+        link.__traceback__ = None
+        function = functions.get(link.src) if isinstance(link, CompilationError) else None
+        if function is not None and hasattr(node := vars(link)["node"], "lineno"):
+            # `src` is `raw_src` without the decorators.
+            decorators = next(
+                (n for n, text in enumerate(function.raw_src) if text.lstrip().startswith("def ")),
+                0,
+            )
+            line = function.starting_line_number + decorators + node.lineno - 1
+            link.add_note(f"  --> {function.fn.__code__.co_filename}:{line} in {function.__name__}")
+        link = link.__cause__

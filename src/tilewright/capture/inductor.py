@@ -1,0 +1,130 @@
+"""Makes the kernels of `torch.compile` take the same road as any other Triton kernel."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from triton.runtime.errors import OutOfResources
+
+from tilewright.cache import cache_dir
+from tilewright.capture.autotune import TRIAL_MS, Search, Tuner, running, spread_first
+from tilewright.capture.patching import environment, once_imported, replaced
+from tilewright.capture.scope import current_scope
+
+_SETTINGS = {
+    "compile_threads": 1,  # a worker process would compile for a real GPU
+    "use_static_cuda_launcher": False,  # it hands a cubin straight to the CUDA driver
+    "cpp_wrapper": False,  # so does this
+    "autotune_in_subproc": False,
+    "coordinate_descent_tuning": False,  # it would search with nothing to go by
+    "shape_padding": False,  # decided by timing matmuls
+    "bundle_triton_into_fx_graph_cache": False,
+    "autotune_local_cache": False,  # a remembered winner would hide the other configs
+    "autotune_remote_cache": False,
+    "bundled_autotune_remote_cache": False,
+    "fx_graph_remote_cache": False,
+}
+
+
+@contextlib.contextmanager
+def through_triton() -> Iterator[None]:
+    """Importing Inductor takes seconds, so each patch waits until the script does."""
+    with (
+        environment("TORCHINDUCTOR_CACHE_DIR", str(cache_dir().absolute() / "inductor")),
+        once_imported("torch._inductor.config", _configured),
+        once_imported("torch._functorch.config", _no_remote_autograd_cache),
+        once_imported("torch._inductor.runtime.triton_heuristics", _trials_instead_of_timing),
+        once_imported("torch._inductor.runtime.benchmarking", _benchmarks_run_once),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def forgetting_compiled_code() -> Iterator[None]:
+    """Code compiled for a real GPU bypasses capture, and code compiled for capture needs it."""
+
+    def forget() -> None:
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.reset()
+        if utils := sys.modules.get("torch._inductor.utils"):
+            utils.clear_caches()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
+
+
+@contextlib.contextmanager
+def _configured(config: ModuleType) -> Iterator[None]:
+    # Defaults, because a value that is assigned holds only on the thread that assigned it.
+    with contextlib.ExitStack() as stack:
+        for name, value in _SETTINGS.items():
+            stack.enter_context(replaced(config._config[name], "default", value))
+        stack.enter_context(config.patch(_SETTINGS))
+        yield
+
+
+def _no_remote_autograd_cache(config: ModuleType) -> contextlib.AbstractContextManager[object]:
+    return config.patch(enable_remote_autograd_cache=False)
+
+
+@contextlib.contextmanager
+def _trials_instead_of_timing(heuristics: ModuleType) -> Iterator[None]:
+    autotuner = heuristics.CachingAutotuner
+    run = autotuner.run
+
+    def run_tuner(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with running(Tuner(self.fn.fn, lambda: self.launchers[0].config)):
+            return run(self, *args, **kwargs)
+
+    def try_launcher(
+        self: Any, launcher: Any, *args: Any, with_profiler: bool = False, **kwargs: Any
+    ) -> float:
+        try:
+            with running(Tuner(self.fn.fn, lambda: None, candidate=launcher.config)):
+                launcher(*args, **kwargs, stream=0)
+        except OutOfResources:
+            return math.inf
+        return TRIAL_MS
+
+    def try_all(self: Any, *args: Any, **kwargs: Any) -> dict[Any, float]:
+        search = Search(self.fn.__name__, len(self.launchers))
+        times = dict.fromkeys(self.launchers, math.inf)
+        for launcher in spread_first(self.launchers, current_scope().max_configs):
+            if not search.has_budget():
+                break
+            times[launcher] = try_launcher(self, launcher, *args, **kwargs)
+            if times[launcher] == math.inf:
+                search.skipped += 1
+            else:
+                search.covered += 1
+        search.report()
+        self.reset_to_zero_args(*args, **kwargs)
+        return times
+
+    with (
+        replaced(autotuner, "run", run_tuner),
+        replaced(autotuner, "bench", try_launcher),
+        replaced(autotuner, "benchmark_all_configs", try_all),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _benchmarks_run_once(benchmarking: ModuleType) -> Iterator[None]:
+    """`max-autotune` times each matmul template. One call of each gets it checked."""
+
+    def run_once(call: Callable[[], object], *args: object, **kwargs: object) -> float:
+        call()
+        return TRIAL_MS
+
+    with (
+        replaced(benchmarking.benchmarker, "benchmark_gpu", run_once),
+        replaced(benchmarking.benchmarker, "benchmark_gpu_with_cuda_graph", run_once),
+    ):
+        yield

@@ -1,0 +1,79 @@
+"""The block under which every Triton launch is handed to a function instead of a GPU."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterator
+
+from tilewright.capture.launch import Executor, Tuning
+from tilewright.capture.patching import environment
+from tilewright.capture.scope import Scope, scopes
+from tilewright.errors import SetupError, UnsupportedError
+from tilewright.hardware import Gpu
+
+OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
+
+_lock = threading.Lock()
+_hooks = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def intercept(
+    gpu: Gpu,
+    execute: Executor,
+    *,
+    max_configs: int = 16,
+    shared_memory: bool = False,
+    on_tuning: Callable[[Tuning], None] = lambda tuning: None,
+    on_unsupported: Callable[[UnsupportedError], None] = lambda error: None,
+) -> Iterator[None]:
+    """Compiles kernels for `gpu` and hands their launches, from any thread, to `execute`.
+
+    Install the virtual GPU first, unless the process uses a real one. Blocks may nest; a launch
+    goes to the innermost. At most `max_configs` autotune configs (0 is all) are tried for each
+    tuning key, and `on_tuning` hears how many. `shared_memory` runs Triton's full back end to
+    fill in `Kernel.shared_bytes`. `on_unsupported` hears of each kernel that cannot be captured.
+    """
+    require_support(gpu)
+    from tilewright.capture import hooks
+
+    scope = Scope(gpu, execute, max_configs, shared_memory, on_tuning, on_unsupported)
+    with _lock:
+        if not scopes:
+            _hooks.enter_context(hooks.installed(gpu))
+        scopes.append(scope)
+    try:
+        with hooks.backward_on_this_thread():
+            yield
+    finally:
+        with _lock:
+            scopes.remove(scope)
+            if not scopes:
+                _hooks.close()
+
+
+def require_support(gpu: Gpu) -> None:
+    """Imports Triton, and raises unless launches for `gpu` can be captured with it."""
+    if gpu.vendor != "nvidia":
+        raise UnsupportedError(
+            f"kernels cannot be checked for {gpu.name}: only NVIDIA targets are supported. "
+            "A kernel that is portable can be checked for the default target, h100"
+        )
+    supported = "Triton {}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
+    remedy = "pip install 'triton=={}.{}.*'".format(*NEWEST_TRITON)
+    try:
+        # Under TRITON_INTERPRET, Triton would define its own library for the interpreter alone.
+        with environment("TRITON_INTERPRET", None):
+            import triton
+    except ImportError as error:
+        raise SetupError(
+            f"tilewright needs {supported}, which cannot be imported ({error}): {remedy}"
+        ) from None
+    version = tuple(int(number) for number in re.findall(r"\d+", triton.__version__)[:2])
+    if not OLDEST_TRITON <= version <= NEWEST_TRITON:
+        raise SetupError(f"tilewright needs {supported}, but found {triton.__version__}: {remedy}")
+    if not isinstance(triton.language.cdiv, triton.JITFunction):
+        raise SetupError(
+            "Triton was imported with TRITON_INTERPRET=1, so its kernels would run in its "
+            "interpreter, which checks nothing: unset TRITON_INTERPRET"
+        )

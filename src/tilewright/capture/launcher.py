@@ -1,0 +1,101 @@
+"""Where Triton would call the CUDA driver, builds a `Launch` and hands it to the scope."""
+
+import math
+import operator
+import sys
+from types import FrameType
+from typing import Any
+
+from triton.runtime import _allocation
+from triton.runtime.errors import OutOfResources
+
+from tilewright.capture import autotune, virtual_gpu
+from tilewright.capture.arguments import Binder
+from tilewright.capture.launch import Kernel, Launch
+from tilewright.capture.mirror import execute_on_copies
+from tilewright.capture.scope import current_scope
+from tilewright.hardware import Gpu
+from tilewright.ir.location import Frame
+
+_LIBRARIES = frozenset({"triton", "torch", "tilewright", "contextlib", "functools"})
+_DESCRIPTOR_BYTES = 128
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+class Launcher:
+    """Called as Triton calls its `CudaLauncher`."""
+
+    def __init__(self, kernel: Kernel, source: Any, target: Any, tensor_memory: int) -> None:
+        self._kernel = kernel
+        self._function = getattr(source, "fn", None)
+        self._binder = Binder(source)
+        self._tensor_memory_columns = tensor_memory
+        # Before sm_90 there is no TMA, and descriptors become plain pointers.
+        descriptors = kernel.ttir.count('"tt.make_tensor_descriptor"') if target.arch >= 90 else 0
+        self._scratch_bytes = descriptors * _DESCRIPTOR_BYTES * kernel.num_ctas
+
+    def __call__(
+        self,
+        grid_x: int,
+        grid_y: int,
+        grid_z: int,
+        stream: int | None,
+        function: object,
+        kernel_metadata: object,
+        launch_metadata: object,
+        enter_hook: Any,
+        exit_hook: Any,
+        *values: object,
+    ) -> None:
+        scope = current_scope()
+        config, trial = autotune.config_of(self._function)
+        if trial:
+            self._require_resources(scope.gpu)
+        grid = _grid(grid_x, grid_y, grid_z)
+        if self._scratch_bytes:
+            # The memory goes unused, but a script that set no allocator must fail as on a GPU.
+            size_bytes = math.prod(grid) * self._scratch_bytes
+            _allocation._allocator.get()(size_bytes, _DESCRIPTOR_BYTES, stream)
+        launch = Launch(self._kernel, grid, self._binder.bind(values), caller(), config, trial)
+        if enter_hook is not None:
+            enter_hook(launch_metadata)
+        if not virtual_gpu.installed():
+            execute_on_copies(launch, scope.execute)
+        elif not virtual_gpu.record_if_capturing(lambda: current_scope().execute(launch)):
+            scope.execute(launch)
+        if exit_hook is not None:
+            exit_hook(launch_metadata)
+
+    def _require_resources(self, gpu: Gpu) -> None:
+        """Raises the error that makes an autotuner pass over a config."""
+        for needed, limit, name in (
+            (self._kernel.num_warps * gpu.warp_size, gpu.max_threads_per_block, "threads"),
+            (self._kernel.shared_bytes or 0, gpu.shared_bytes_per_block, "shared memory"),
+            (self._tensor_memory_columns, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
+        ):
+            if needed > limit:
+                raise OutOfResources(needed, limit, name)
+
+
+def _grid(*sizes: int) -> tuple[int, int, int]:
+    x, y, z = map(operator.index, sizes)
+    if x * y * z <= 0:  # the real launcher skips these, negative sizes included
+        return max(x, 0), max(y, 0), max(z, 0)
+    if x < 0 or y < 0:
+        raise RuntimeError(f"Triton Error [CUDA]: invalid argument: the grid is {(x, y, z)}")
+    return x, y, z
+
+
+def caller() -> Frame:
+    """The innermost frame of the user's code, or the outermost frame if there is none."""
+    frame = sys._getframe(1)
+    while _in_library(frame) and frame.f_back is not None:
+        frame = frame.f_back
+    return Frame(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _in_library(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    if module is None:  # Inductor's launchers and FX graphs are made with `exec`
+        return frame.f_code.co_filename.startswith("<")
+    return module.partition(".")[0] in _LIBRARIES

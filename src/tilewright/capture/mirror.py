@@ -1,0 +1,42 @@
+"""Launches on a real GPU's tensors: copy their storages to the host, and back afterwards."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tilewright.capture.launch import Argument, Descriptor, Executor, Launch, Pointer
+from tilewright.capture.scope import refuse
+
+
+def execute_on_copies(launch: Launch, execute: Executor) -> None:
+    """Arguments that share a storage share its copy, so aliasing is kept."""
+    if torch.cuda.is_current_stream_capturing():
+        refuse(
+            f"the launch at {launch.caller} is being captured in a CUDA graph on a real GPU, "
+            "where its inputs cannot be read: check it before the capture"
+        )
+    torch.cuda.synchronize()
+    copies: dict[int, tuple[Any, Any]] = {}
+
+    def on_host(pointer: Pointer) -> Pointer:
+        storage: Any = pointer.storage
+        if storage is None or storage.device.type == "cpu":
+            return pointer
+        if pointer.storage_address not in copies:
+            copies[pointer.storage_address] = storage, storage.cpu()
+        copy = copies[pointer.storage_address][1]
+        address = copy.data_ptr() + pointer.address - pointer.storage_address
+        return dataclasses.replace(
+            pointer, address=address, storage_address=copy.data_ptr(), storage=copy
+        )
+
+    def mirrored(argument: Argument) -> Argument:
+        if isinstance(argument, Descriptor):
+            return dataclasses.replace(argument, base=on_host(argument.base))
+        return on_host(argument) if isinstance(argument, Pointer) else argument
+
+    execute(dataclasses.replace(launch, args=tuple(map(mirrored, launch.args))))
+    if not launch.trial:
+        for storage, copy in copies.values():
+            storage.copy_(copy)

@@ -1,0 +1,45 @@
+"""Which `intercept` block a launch belongs to.
+
+The stack is process-wide, because a launch may come from any thread.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from tilewright.capture.launch import Executor, Tuning
+from tilewright.errors import UnsupportedError, UsageError
+from tilewright.hardware import Gpu
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The settings of one `intercept` block."""
+
+    gpu: Gpu
+    execute: Executor
+    max_configs: int
+    shared_memory: bool
+    on_tuning: Callable[[Tuning], None]
+    on_unsupported: Callable[[UnsupportedError], None]
+
+
+scopes: list[Scope] = []
+
+
+def current_scope() -> Scope:
+    """The innermost open block."""
+    try:
+        return scopes[-1]
+    except IndexError:
+        raise UsageError(
+            "this process has only tilewright's virtual GPU, which runs Triton kernels while they "
+            "are being checked: move this launch inside `with tilewright.check():`"
+        ) from None
+
+
+def refuse(message: str) -> NoReturn:
+    """Raises UnsupportedError, in a way that the block hears of even if the script catches it."""
+    error = UnsupportedError(message)
+    current_scope().on_unsupported(error)
+    raise error

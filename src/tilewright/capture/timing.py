@@ -1,0 +1,44 @@
+"""Benchmarks under capture: one call checks as much as a thousand."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import triton.testing
+
+from tilewright.capture.patching import redirected
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Iterable[Any] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> float | list[float]:
+    """Calls `fn` once. The milliseconds, shaped as Triton shapes them, say nothing of a GPU."""
+    for tensor in grad_to_none or ():
+        tensor.grad = None
+    start = time.perf_counter()
+    fn()
+    time_ms = max((time.perf_counter() - start) * 1e3, 1e-6)
+    if quantiles is not None:
+        return time_ms if len(quantiles) == 1 else [time_ms] * len(quantiles)
+    return [time_ms] if return_mode == "all" else time_ms
+
+
+def _do_bench_cudagraph(fn: Callable[[], object], *args: Any, **kwargs: Any) -> Any:
+    return do_bench(fn, 0, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def benchmarks_run_once() -> Iterator[None]:
+    """Replaces the benchmark loops of `triton.testing`."""
+    with contextlib.ExitStack() as stack:
+        for name, function in list(vars(triton.testing).items()):
+            if name.startswith("do_bench"):
+                target = _do_bench_cudagraph if "cudagraph" in name else do_bench
+                stack.enter_context(redirected(function, target))
+        yield
