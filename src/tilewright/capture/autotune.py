@@ -41,7 +41,7 @@ class Search:
 class Tuner:
     """An autotuner that is running on this thread."""
 
-    function: object  # the Python function under its decorators
+    function: Any  # the Python function under its decorators
     chosen: Callable[[], object]
     candidate: object = None  # the config on trial
     search: Search | None = None

@@ -1,15 +1,21 @@
 """Triton's front end: from a kernel's source to its TTIR, before any pass."""
 
+import ast
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.compiler import ASTSource, CompilationError
 from triton.runtime.jit import JITCallable
 
-from tilewright.capture.patching import environment
+from tilewright.capture.patching import environment, replaced
 from tilewright.capture.source_key import reachable, triton_identity
 from tilewright.errors import SetupError
+
+_one_at_a_time = threading.RLock()  # a compile changes the environment while it runs
 
 
 def build_module(source: Any, backend: Any, options: Any) -> Any:
@@ -23,7 +29,7 @@ def build_module(source: Any, backend: Any, options: Any) -> Any:
         return module
     helpers = backend.get_codegen_implementation(options), backend.get_module_map()
     try:
-        with environment("TRITON_DISABLE_LINE_INFO", None):
+        with _one_at_a_time, environment("TRITON_DISABLE_LINE_INFO", None), _exact_places(source):
             return source.make_ir(backend.target, options, *helpers, context)
     except CompilationError as error:
         _point_at_source(error, source)
@@ -55,6 +61,38 @@ def _print_generic(module: Any, context: Any) -> str:
             "install a release of Triton from PyPI"
         )
     return text
+
+
+@contextlib.contextmanager
+def _exact_places(source: ASTSource) -> Iterator[None]:
+    """Places each op at the start of its expression, with a column that counts from 1.
+
+    Newer Tritons do so themselves. Older ones place a call at its last argument, which may be
+    on another line, and leave the function's indentation out of the column.
+    """
+    if hasattr(source.fn, "def_file_col_number"):
+        yield
+        return
+    from triton.compiler.code_generator import CodeGenerator
+
+    visit = CodeGenerator.visit
+
+    def visit_and_return_to_parent(generator: Any, node: ast.AST | None) -> Any:
+        if not isinstance(node, ast.expr | ast.stmt):
+            return visit(generator, node)
+        parents = vars(generator).setdefault("_tilewright_parents", [])
+        parents.append(node)
+        result = visit(generator, node)
+        parents.pop()
+        if parents:
+            first = generator.jit_fn.raw_src[0]
+            column = len(first) - len(first.lstrip()) + parents[-1].col_offset + 1
+            line = generator.begin_line + parents[-1].lineno
+            generator.builder.set_loc(generator.file_name, line, column)
+        return result
+
+    with replaced(CodeGenerator, "visit", visit_and_return_to_parent):
+        yield
 
 
 def _point_at_source(error: BaseException, source: ASTSource) -> None:

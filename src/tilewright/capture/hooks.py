@@ -1,6 +1,7 @@
 """Every change that capture makes to Triton and torch, in one list."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import triton
 from triton.compiler import compiler
 
 from tilewright.capture import autotune, compiled, frontend, inductor, timing, virtual_gpu
-from tilewright.capture.driver import TableDriver
+from tilewright.capture.driver import TableDriver, target_of
 from tilewright.capture.patching import environment, once_imported, redirected, replaced
 from tilewright.capture.scope import current_scope, refuse
 from tilewright.hardware import Gpu
@@ -24,6 +25,9 @@ def installed(gpu: Gpu) -> Iterator[None]:
     """Routes launches to the current scope."""
     global _routed_forever
     frontend.verify_generic_form()
+    with warnings.catch_warnings(action="ignore"):
+        # Triton 3.9 warns once about its default for FP fusion, which only a GPU's code has.
+        compiler.make_backend(target_of(gpu)).parse_options({})
     with contextlib.ExitStack() as stack:
         if not virtual_gpu.installed():
             stack.enter_context(_routing(gpu))

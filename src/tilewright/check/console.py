@@ -1,0 +1,69 @@
+"""What a running check tells its user: progress, and the output of `tl.device_print`."""
+
+import sys
+import threading
+import time
+from typing import TextIO
+
+from tilewright.capture.launch import Launch
+from tilewright.check.finding import Finding
+
+_QUIET_S = 1.0  # a launch that ends sooner shows no progress
+_LOG_EVERY_S = 5.0
+
+
+class Console:
+    """On a terminal, progress is one line that rewrites itself. In a log, it is a few lines."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+        self._lock = threading.RLock()
+        self._next_progress_s: float | None = None
+        self._line_is_open = False
+
+    @property
+    def stream(self) -> TextIO:
+        return self._stream or sys.stderr
+
+    def write(self, text: str) -> None:
+        with self._lock:
+            self._erase_progress()
+            print(text, file=self.stream, flush=True)
+
+    def announce(self, text: str) -> None:
+        self.write(f"tilewright: {text}")
+
+    def found(self, finding: Finding) -> None:
+        """Called for each new finding. They are data, so only the command shows them."""
+
+    def kernel_output(self, text: str) -> None:
+        with self._lock:
+            self._erase_progress()
+            print(text.removesuffix("\n"), flush=True)
+
+    def progress(self, launch: Launch, done: int, total: int) -> None:
+        now = time.monotonic()
+        with self._lock:
+            if self._next_progress_s is None:
+                self._next_progress_s = now + _QUIET_S
+            if now < self._next_progress_s:
+                return
+            share = done * 100 // max(total, 1)
+            text = f"checking {launch.kernel.name}: {done:,} of {total:,} programs ({share}%)"
+            if self.stream.isatty():
+                print(f"\r\x1b[K{text}", end="", file=self.stream, flush=True)
+                self._line_is_open = True
+            else:
+                self.announce(text)
+                self._next_progress_s = now + _LOG_EVERY_S
+
+    def launch_ended(self) -> None:
+        if self._next_progress_s is not None:
+            with self._lock:
+                self._next_progress_s = None
+                self._erase_progress()
+
+    def _erase_progress(self) -> None:
+        if self._line_is_open:
+            print("\r\x1b[K", end="", file=self.stream, flush=True)
+            self._line_is_open = False

@@ -1,0 +1,70 @@
+"""The command-line options that `tilewright check` and the pytest plugin share."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+# Each is None unless given, so that pyproject.toml can supply it.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "target": {
+        "metavar": "NAME",
+        "help": "the GPU to stand in for: a name or an architecture, such as sm_90 (default: h100)",
+    },
+    "bounds-only": {
+        "action": "store_true",
+        "help": "check only addresses, masks and overflow, and compute nothing else: for big sizes",
+    },
+    "threads": {"type": int, "metavar": "N", "help": "CPU threads to use (default: all cores)"},
+    "max-configs": {
+        "type": int,
+        "metavar": "N",
+        "help": "autotune configs to check for each tuning key; 0 is all (default: 16)",
+    },
+    "max-steps": {
+        "type": int,
+        "metavar": "N",
+        "help": "loop iterations of one program that count as a hang (default: 100000000)",
+    },
+    "shake": {
+        "action": "store_true",
+        "help": "rerun launches in other program orders, and report results that differ",
+    },
+    "nan": {
+        "action": "store_true",
+        "help": "report where finite inputs become a NaN or an infinity that reaches an output",
+    },
+    "shared-memory": {
+        "action": "store_true",
+        "help": "check the shared-memory limit; needs a full GPU compile, seconds for each kernel",
+    },
+    "baseline": {"metavar": "FILE", "help": "let the findings that FILE lists pass"},
+}
+
+_OUTPUTS = {
+    "json": "write the report as JSON",
+    "sarif": "write the report as SARIF 2.1.0",
+    "write-baseline": "accept all findings, and list them in FILE for later runs",
+}
+
+
+def add_flags(add: Callable[..., object], prefix: str = "") -> None:
+    """`add` is argparse's `add_argument` or pytest's `addoption`."""
+    for name, details in _SETTINGS.items():
+        add(f"--{prefix}{name}", default=None, **details)
+    for name, description in _OUTPUTS.items():
+        add(f"--{prefix}{name}", default=None, metavar="FILE", help=description)
+
+
+def given_settings(flags: argparse.Namespace, prefix: str = "") -> dict[str, Any]:
+    """The overrides for `load_settings`."""
+    return _given(flags, prefix, list(_SETTINGS))
+
+
+def given_outputs(flags: argparse.Namespace, prefix: str = "") -> dict[str, str]:
+    """The file to write for each of `json`, `sarif` and `write_baseline` that was asked for."""
+    return _given(flags, prefix, list(_OUTPUTS))
+
+
+def _given(flags: argparse.Namespace, prefix: str, names: list[str]) -> dict[str, Any]:
+    values = {name: getattr(flags, f"{prefix}{name}".replace("-", "_")) for name in names}
+    return {name.replace("-", "_"): value for name, value in values.items() if value is not None}

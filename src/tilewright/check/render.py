@@ -1,0 +1,143 @@
+"""Findings and summaries as text for people."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from tilewright.check.finding import Finding
+from tilewright.check.source import source_of
+
+if TYPE_CHECKING:
+    from tilewright.check.report import Report
+
+_COLORS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "margin": "1;34", "strong": "1"}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How text looks. Paths under `root` are shown relative to it."""
+
+    color: bool = False
+    root: Path = field(default_factory=Path.cwd)
+
+    @classmethod
+    def for_stream(cls, stream: TextIO) -> "Style":
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        return cls(color=stream.isatty() and not plain)
+
+    def paint(self, role: str, text: str) -> str:
+        return f"\x1b[{_COLORS[role]}m{text}\x1b[0m" if self.color else text
+
+    def place(self, file: str, line: int) -> str:
+        path = Path(file)
+        return f"{path.relative_to(self.root) if path.is_relative_to(self.root) else file}:{line}"
+
+
+def finding_text(finding: Finding, style: Style) -> str:
+    """The message, the place, the source line with carets, and the notes."""
+    headline = style.paint(finding.severity, f"{finding.severity}[{finding.kind}]")
+    margin = " " * len(str(finding.line))
+    place = f"{style.place(finding.file, finding.line)} in {finding.kernel}"
+    launch = finding.launched_at
+    if (launch.file, launch.line) != (finding.file, finding.line):
+        place += f", launched at {style.place(launch.file, launch.line)}"
+    lines = [
+        headline + style.paint("strong", f": {finding.message}"),
+        f"{margin}{style.paint('margin', '-->')} {place}",
+        *_excerpt(finding, style),
+        *(f"{margin} {style.paint('margin', '=')} {note}" for note in _notes(finding, style)),
+    ]
+    return "\n".join(lines)
+
+
+def summary_text(report: "Report", style: Style) -> str:
+    """What was left unchecked, then one line of totals."""
+    error, warning = style.paint("error", "error"), style.paint("warning", "warning")
+    lines = [f"{error}: {reason}" for reason in report.unsupported]
+    lines += [f"{warning}: {text}" for text in caveats(report)]
+    totals = [f"checked {plural(report.launches, 'launch', 'launches')}"]
+    if report.autotune:
+        covered = sum(tuning.covered for tuning in report.autotune)
+        total = sum(tuning.total for tuning in report.autotune)
+        totals.append(f"{covered} of {plural(total, 'autotune config')}")
+    lines.append(f"tilewright: {' and '.join(totals)}: {_verdict(report, style)}")
+    return "\n".join(lines)
+
+
+def caveats(report: "Report") -> Iterator[str]:
+    """The reasons why no errors may not mean no bugs."""
+    yield from report.notices
+    for tuning in report.autotune:
+        if tuning.left_out:
+            yield (
+                f"{tuning.left_out} of {tuning.total} autotune configs of `{tuning.kernel}` were "
+                "NOT CHECKED; set max-configs to 0 to check them all"
+            )
+    if not (report.launches or report.trials or report.unsupported or report.interrupted):
+        yield "no Triton kernel was launched, so NOTHING WAS CHECKED"
+
+
+def plural(count: int, one: str, many: str | None = None) -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def _verdict(report: "Report", style: Style) -> str:
+    parts = []
+    if report.errors:
+        parts.append(style.paint("error", plural(len(report.errors), "error")))
+    elif report.ok and report.launches:
+        parts.append(style.paint("ok", "no errors"))
+    else:
+        parts.append("no errors in what was checked" if report.launches else "no verdict")
+    if report.warnings:
+        parts.append(style.paint("warning", plural(len(report.warnings), "warning")))
+    if report.suppressed:
+        parts.append(f"{len(report.suppressed)} suppressed")
+    if report.baselined:
+        parts.append(f"{len(report.baselined)} in the baseline")
+    if report.interrupted:
+        parts.append(style.paint("warning", "interrupted"))
+    return ", ".join(parts)
+
+
+def _excerpt(finding: Finding, style: Style) -> list[str]:
+    source = source_of(finding.file)
+    text = source.text(finding.line)
+    if not text:
+        return []
+    start, end = source.span(finding.line, finding.column, division=finding.kind == "div-by-zero")
+    indent = _width(text[:start])
+    carets = style.paint(finding.severity, "^" * max(_width(text[:end]) - indent, 1))
+    number = str(finding.line)
+    return [
+        f"{style.paint('margin', number + ' |')} {text.expandtabs(4)}",
+        f"{style.paint('margin', ' ' * len(number) + ' |')} {' ' * indent}{carets}",
+    ]
+
+
+def _notes(finding: Finding, style: Style) -> Iterator[str]:
+    yield from finding.notes
+    if finding.other_line is not None:
+        file = finding.other_file or finding.file
+        if (file, finding.other_line) != (finding.file, finding.line):
+            yield _quoted("the other access is at", file, finding.other_line, style)
+    for frame in finding.callers:
+        yield _quoted("called from", frame.file, frame.line, style)
+    if finding.config:
+        yield f"autotune config: {finding.config}"
+
+
+def _quoted(lead: str, file: str, line: int, style: Style) -> str:
+    source = source_of(file)
+    start, end = source.span(line, 0)
+    code = source.text(line)[start:end]
+    return f"{lead} {style.place(file, line)}" + (f": {code}" if code else "")
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    letters = (letter for letter in text.expandtabs(4) if not unicodedata.combining(letter))
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)

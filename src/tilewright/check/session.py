@@ -1,0 +1,167 @@
+"""A running check: it joins capture to the checker and gathers a report."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tilewright.capture.interception import intercept, require_support
+from tilewright.capture.launch import Launch
+from tilewright.check.children import Spool, first_in_spawned_children
+from tilewright.check.console import Console
+from tilewright.check.options import Options
+from tilewright.check.report import Report
+from tilewright.check.settings import Settings, load_settings
+from tilewright.errors import TilewrightError
+
+_sessions: list["Session"] = []  # process-wide, because a launch may come from any thread
+_never_closed = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def check(**options: Any) -> Iterator[Report]:
+    """Checks every Triton launch in the block, and yields the report that fills up meanwhile.
+
+    The options are the fields of `tilewright.check.options.Options`, and `baseline`, a path.
+    Their defaults come from the enclosing check, or else from `[tool.tilewright]`.
+
+    Unless the process already uses a real GPU, the first block installs the virtual GPU for
+    good: create `cuda` tensors inside or after it. An enclosing check sees the findings too.
+    """
+    outer = _sessions[-1].settings.options if _sessions else None
+    inherited = _as_keywords(outer) if outer else {}
+    session = Session(load_settings([Path.cwd()], {**inherited, **options}), Console())
+    with session.running():
+        yield session.report
+
+
+class Session:
+    """`judges_nested=False` leaves the findings of a nested `check` to whoever opened it."""
+
+    def __init__(self, settings: Settings, console: Console, *, judges_nested: bool = True) -> None:
+        self.settings = settings
+        self.report = Report()
+        self.crashed = False  # whether tilewright itself raised an exception by mistake
+        self._console = console
+        self._judges_nested = judges_nested
+        self._outer: Session | None = None
+        self._spool = Spool()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Launches are checked until the block ends."""
+        options = self.settings.options
+        require_support(options.gpu)
+        from tilewright.check.checker import Checker
+
+        with contextlib.ExitStack() as stack:
+            self._outer = _sessions[-1] if _sessions else None
+            self._present_gpu()
+            if self._outer is not None:
+                stack.callback(self._outer._present_gpu)
+            _sessions.append(self)
+            stack.callback(_sessions.remove, self)
+            stack.callback(self.discard_spool)
+            stack.callback(self.hear_children)
+            self._checker = stack.enter_context(
+                Checker(
+                    options,
+                    lambda finding: self.record(Report(findings=[finding])),
+                    self._console.progress,
+                    self._console.kernel_output,
+                )
+            )
+            stack.enter_context(first_in_spawned_children(_check_child, options, self._spool))
+            stack.enter_context(
+                intercept(
+                    options.gpu,
+                    self._execute,
+                    max_configs=options.max_configs,
+                    shared_memory=options.shared_memory,
+                    on_tuning=lambda tuning: self.record(Report(autotune=[tuning])),
+                    on_unsupported=lambda error: self.record(Report(unsupported=[str(error)])),
+                )
+            )
+            yield
+
+    def record(self, event: Report) -> None:
+        """Adds something that happened to this report, and to those of enclosing checks."""
+        if os.getpid() != self._spool.reader_pid:
+            self._spool.send(event)
+            return
+        sorted_out = event
+        if event.findings:
+            sorted_out = self.settings.triage(event.findings)
+            sorted_out.merge(dataclasses.replace(event, findings=[]))
+        with self._lock:
+            news = self.report.merge(sorted_out)
+        for finding in news:
+            self._console.found(finding)
+        if self._outer is not None:
+            counts = Report(launches=event.launches, trials=event.trials, autotune=event.autotune)
+            self._outer.record(event if self._outer._judges_nested else counts)
+
+    def hear_children(self) -> None:
+        """Records what child processes have reported so far."""
+        if os.getpid() == self._spool.reader_pid:
+            with self._lock:
+                events = self._spool.receive()
+            for event in events:
+                self.record(event)
+
+    def discard_spool(self) -> None:
+        if os.getpid() == self._spool.reader_pid:
+            self._spool.path.unlink(missing_ok=True)
+
+    def take_report(self) -> Report:
+        """The report so far. The session goes on with an empty one."""
+        self.hear_children()
+        with self._lock:
+            report, self.report = self.report, Report()
+        return report
+
+    def _present_gpu(self) -> None:
+        from tilewright.capture import virtual_gpu
+        from tilewright.cpu.memory import observer_address
+
+        if not virtual_gpu.real_gpu_in_use():
+            gpu = self.settings.options.gpu
+            virtual_gpu.install(gpu, observer_address(), self._console.announce)
+
+    def _execute(self, launch: Launch) -> None:
+        try:
+            if 0 not in launch.grid:
+                self._checker.run(launch)
+        except KeyboardInterrupt:
+            self.record(Report(interrupted=True))
+            raise
+        except TilewrightError as error:
+            self.record(Report(unsupported=[str(error)]))
+            raise
+        except Exception as error:
+            # The script may catch this, and the launch must not pass for clean.
+            self.crashed = True
+            reason = (
+                f"tilewright failed on `{launch.kernel.name}`, launched at {launch.caller}, "
+                f"which is a bug in tilewright: {error!r}"
+            )
+            self.record(Report(unsupported=[reason]))
+            raise
+        finally:
+            self._console.launch_ended()
+        self.record(Report(trials=1) if launch.trial else Report(launches=1))
+
+
+def _as_keywords(options: Options) -> dict[str, Any]:
+    fields = dataclasses.fields(options)
+    return {each.name: getattr(options, each.name) for each in fields if each.init}
+
+
+def _check_child(options: Options, spool: Spool) -> None:
+    session = Session(Settings(options), Console())
+    session._spool = spool
+    _never_closed.enter_context(session.running())

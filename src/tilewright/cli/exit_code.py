@@ -1,0 +1,11 @@
+"""How a command ends."""
+
+import enum
+
+
+class ExitCode(enum.IntEnum):
+    CLEAN = 0  # warnings are allowed
+    ERRORS_FOUND = 1
+    CANNOT_CHECK = 2  # bad usage, a missing tool, or a construct that is not supported
+    SCRIPT_FAILED = 3  # and nothing was found
+    INTERRUPTED = 130

@@ -1,0 +1,105 @@
+"""Keeps a command's report safe from what the script does to the process."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TextIO
+
+from tilewright.capture.patching import replaced
+
+_GRACE_S = 0.4  # for the script's own `finally` blocks after Ctrl-C
+_exit = os._exit
+
+_PYTHON = re.compile(r"(^|[/\s])(python[\d.]*|pytest|torchrun)(\s|$)")
+_HELPERS = re.compile(r"from multiprocessing|\s-m tilewright\s")
+
+
+def exit_now(code: int) -> NoReturn:
+    """Ends the process without waiting for the script's threads."""
+    flush_streams()
+    _exit(code)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the script closed it
+            stream.flush()  # type: ignore[union-attr]
+
+
+def own_copy(descriptor: int) -> TextIO:
+    """A standard stream that the script can neither redirect nor close."""
+    return os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
+
+
+def reserve_stdout() -> TextIO:
+    """Sends all output, even of C code and of children, to stderr. Returns the real stdout."""
+    flush_streams()
+    stdout = own_copy(1)
+    os.dup2(2, 1)
+    return stdout
+
+
+@contextlib.contextmanager
+def on_interrupt(stop: Callable[[], object]) -> Iterator[None]:
+    """Calls `stop` soon after Ctrl-C, even if the script catches it or is deep in native code."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def watch() -> None:
+        with os.fdopen(reader, "rb", buffering=0) as signals:
+            while number := signals.read(1):
+                if number[0] == signal.SIGINT:
+                    time.sleep(_GRACE_S)
+                    stop()
+
+    threading.Thread(target=watch, name="tilewright-interrupt", daemon=True).start()
+    before = signal.set_wakeup_fd(writer)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(writer)
+
+
+@contextlib.contextmanager
+def on_abrupt_exit(finish: Callable[[int], int]) -> Iterator[None]:
+    """Lets `finish` report, and choose the exit code, when the script calls `os._exit`."""
+    pid = os.getpid()
+
+    def exit_after_report(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            exit_now(finish(status))
+        _exit(status)
+
+    with replaced(os, "_exit", exit_after_report):
+        yield
+
+
+@contextlib.contextmanager
+def on_python_child(notify: Callable[[str], None]) -> Iterator[None]:
+    """Hears the command of each new Python that `multiprocessing` did not start."""
+    listeners = [notify]
+
+    def audit(event: str, details: tuple[Any, ...]) -> None:
+        if event not in ("subprocess.Popen", "os.system", "os.exec") or not listeners:
+            return
+        words = details[0] if event == "os.system" else details[1]
+        if isinstance(words, str | bytes | os.PathLike):
+            words = [words]
+        texts = [os.fsdecode(word) for word in words]
+        command = " ".join(texts)
+        runs_python = _PYTHON.search(command) or texts[0].endswith(".py")
+        if runs_python and not _HELPERS.search(command):
+            listeners[0](texts[0] if len(texts) == 1 else shlex.join(texts))
+
+    sys.addaudithook(audit)  # which cannot be removed
+    try:
+        yield
+    finally:
+        listeners.clear()
