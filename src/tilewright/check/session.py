@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.capture.interception import intercept, require_support
 from tilewright.capture.launch import Launch
-from tilewright.check.children import Spool, first_in_spawned_children
+from tilewright.check.children import Spool, first_in_spawned_children, on_unchecked_child
 from tilewright.check.console import Console
 from tilewright.check.options import Options
 from tilewright.check.report import Report
@@ -76,6 +76,9 @@ class Session:
                 )
             )
             stack.enter_context(first_in_spawned_children(_check_child, options, self._spool))
+            stack.enter_context(
+                on_unchecked_child(lambda text: self.record(Report(notices=[text])))
+            )
             stack.enter_context(
                 intercept(
                     options.gpu,

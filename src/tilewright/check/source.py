@@ -30,6 +30,10 @@ class Source:
         return [node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.expr)]
 
     @functools.cached_property
+    def mentions_tilewright(self) -> bool:
+        return any("tilewright" in text for text in self.lines)
+
+    @functools.cached_property
     def comments(self) -> dict[int, str]:
         """By line."""
         found = {}

@@ -50,6 +50,8 @@ def _comments(finding: Finding) -> Iterator[tuple[int, list[str]]]:
         places.append((finding.other_file or finding.file, finding.other_line))
     for file, line in dict.fromkeys(places):
         source = source_of(file)
+        if not source.mentions_tilewright:  # a finding may come again from every launch
+            continue
         lines = source.statement_lines(line)
         first = lines.start
         while source.text(first - 1).lstrip().startswith("#"):

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import textwrap
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -91,10 +90,7 @@ class _Run:
     def check(self, program: script.Script) -> int:
         with process.on_interrupt(self._stop), self._session.running():
             try:
-                with (
-                    process.on_abrupt_exit(lambda status: self._finish(failed=status != 0)),
-                    process.on_python_child(self._note_child),
-                ):
+                with process.on_abrupt_exit(lambda status: self._finish(failed=status != 0)):
                     failure = script.run_script(program)
                     self._show_failure(failure)
                     script.wait_for_leftovers()
@@ -112,14 +108,6 @@ class _Run:
         elif failure is not None:
             text = script.failure_text(failure, with_our_frames=self._session.crashed)
             self._console.write(text + "\n")
-
-    def _note_child(self, command: str) -> None:
-        shown = textwrap.shorten(command, 200, placeholder=" ...")
-        notice = (
-            f"the script started another Python, whose kernels were NOT CHECKED: `{shown}`; "
-            "run that under `tilewright check` too"
-        )
-        self._session.record(Report(notices=[notice]))
 
     def _stop(self) -> NoReturn:
         if os.getpid() != self._pid:

@@ -2,22 +2,17 @@
 
 import contextlib
 import os
-import re
-import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
 from tilewright.capture.patching import replaced
 
 _GRACE_S = 0.4  # for the script's own `finally` blocks after Ctrl-C
 _exit = os._exit
-
-_PYTHON = re.compile(r"(^|[/\s])(python[\d.]*|pytest|torchrun)(\s|$)")
-_HELPERS = re.compile(r"from multiprocessing|\s-m tilewright\s")
 
 
 def exit_now(code: int) -> NoReturn:
@@ -79,27 +74,3 @@ def on_abrupt_exit(finish: Callable[[int], int]) -> Iterator[None]:
 
     with replaced(os, "_exit", exit_after_report):
         yield
-
-
-@contextlib.contextmanager
-def on_python_child(notify: Callable[[str], None]) -> Iterator[None]:
-    """Hears the command of each new Python that `multiprocessing` did not start."""
-    listeners = [notify]
-
-    def audit(event: str, details: tuple[Any, ...]) -> None:
-        if event not in ("subprocess.Popen", "os.system", "os.exec") or not listeners:
-            return
-        words = details[0] if event == "os.system" else details[1]
-        if isinstance(words, str | bytes | os.PathLike):
-            words = [words]
-        texts = [os.fsdecode(word) for word in words]
-        command = " ".join(texts)
-        runs_python = _PYTHON.search(command) or texts[0].endswith(".py")
-        if runs_python and not _HELPERS.search(command):
-            listeners[0](texts[0] if len(texts) == 1 else shlex.join(texts))
-
-    sys.addaudithook(audit)  # which cannot be removed
-    try:
-        yield
-    finally:
-        listeners.clear()

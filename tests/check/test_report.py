@@ -1,0 +1,38 @@
+import json
+
+from tilewright import Report
+from tilewright.capture import Tuning
+from tilewright.ir.location import Frame
+
+
+def test_findings_merge_by_kind_file_and_line(make_finding):
+    report = Report()
+    warning, error = make_finding(severity="warning", count=2), make_finding(message="worse")
+    others = [make_finding(line=2), make_finding(kind="race")]
+
+    assert report.merge(Report(findings=[warning, warning])) == [warning]
+    assert report.ok
+    assert report.merge(Report(findings=[error, warning, *others])) == [error, *others]
+    assert [(each.count, each.severity) for each in report.findings] == [
+        (7, "error"),
+        (1, "error"),
+        (1, "error"),
+    ]
+    assert (report.findings[0].message, report.warnings, report.ok) == ("worse", [], False)
+
+
+def test_json_has_the_documented_keys_and_loses_nothing(make_finding):
+    finding = make_finding(program=(1, 2, 3), notes=("a",), callers=(Frame("b.py", 2, 3),))
+    report = Report(launches=3, findings=[finding], autotune=[Tuning("add", 4, 2)])
+    data = json.loads(json.dumps(report.to_json()))
+    assert (data["version"], data["launches"], data["ok"]) == (1, 3, False)
+    assert {"kind", "severity", "kernel", "file", "line", "message"} <= set(data["findings"][0])
+    assert Report.from_json(data) == report
+
+
+def test_the_summary_says_what_was_not_checked():
+    assert "NOTHING WAS CHECKED" in str(Report())
+    report = Report(launches=1)
+    assert str(report) == "tilewright: checked 1 launch: no errors"
+    report.merge(Report(autotune=[Tuning("add", 20, 16, 1), Tuning("add", 20, 16, 1)]))
+    assert "6 of 40 autotune configs of `add` were NOT CHECKED" in str(report)

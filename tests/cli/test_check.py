@@ -1,0 +1,182 @@
+"""`tilewright check`: in this process where possible, since a new one must import torch."""
+
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+import tilewright
+from tilewright import cli
+
+COMMAND = [sys.executable, "-m", "tilewright", "check"]
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch, copy_source):
+    """Writes a script that can call `copy`, in a fresh current folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def write_script(body, name="script.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(copy_source + textwrap.dedent(body))
+        return name
+
+    return write_script
+
+
+@pytest.fixture
+def check(monkeypatch, capfd):
+    """Runs the command here. Gives its exit code, stdout and stderr."""
+    monkeypatch.setattr(cli.script, "wait_for_leftovers", lambda: None)  # it would end pytest's
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    return lambda *args: (cli.main(["check", *args]), *capfd.readouterr())
+
+
+SWALLOWED = """
+import threading
+def launch():
+    try:
+        triton.compile("kernel.ptx")
+    except Exception:
+        pass
+thread = threading.Thread(target=launch)
+thread.start()
+thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "said"),
+    [
+        ("copy(8)", 0, "checked 1 launch: no errors"),
+        ("copy(8); raise SystemExit(0)", 0, "no errors"),
+        ("", 0, "NOTHING WAS CHECKED"),
+        ("copy(4)", 1, "error[out-of-bounds]"),
+        ("copy(4); assert False", 1, "AssertionError"),
+        (SWALLOWED, 2, "kernel.ptx cannot be checked"),
+        ("copy(8); raise SystemExit(5)", 3, "status 5"),
+        ("copy_kernel[(1,)](torch.ones(8), torch.ones(8))", 3, "cpu tensor?"),
+        ("def", 3, "SyntaxError"),
+        ("import os, sys; os.system(sys.executable + ' -V')", 0, "kernels were NOT CHECKED"),
+    ],
+)
+def test_exit_codes(write, check, body, code, said):
+    status, _, stderr = check(write(body))
+    assert status == code
+    assert said in stderr
+    assert f'File "{Path(tilewright.__file__).parent}' not in stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "cannot open missing.py"),
+        (["-m", "json.missing"], "no module named 'json.missing'"),
+        (["--target", "h1000", "script.py"], "unknown target"),
+        (["--target", "mi300x", "script.py"], "only NVIDIA"),
+        (["--json", "script.py/report.json", "script.py"], "not a folder"),
+        (["--json", "script.py", "script.py"], "looks like a script"),
+        (["--json", "-", "--sarif", "-", "script.py"], "same place"),
+    ],
+)
+def test_bad_usage(write, check, args, said):
+    write("print('ran')")
+    status, stdout, stderr = check(*args)
+    assert (status, stdout) == (2, "")
+    assert said in stderr
+
+
+@pytest.mark.parametrize("how", [["tool/script.py"], ["-m", "tool.script"]])
+def test_the_script_runs_as_under_python(write, check, tmp_path, monkeypatch, how):
+    monkeypatch.delitem(sys.modules, "tool", raising=False)
+    body = """
+        import os, sys
+        assert vars(sys.modules["__main__"]) is globals() and __name__ == "__main__"
+        print(sys.argv[1:], sys.path[0])
+        os.chdir("tool")
+        copy(4)
+    """
+    write(body, "tool/script.py")
+    status, stdout, stderr = check("--json", "report.json", *how, "--json", "-m", "--", "x")
+    first_path = tmp_path if "-m" in how else tmp_path / "tool"
+    assert (status, stdout) == (1, f"['--json', '-m', '--', 'x'] {first_path}\n")
+    assert "--> tool/script.py:9 in copy_kernel" in stderr
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (finding["file"], finding["line"]) == (str(tmp_path / "tool/script.py"), 9)
+
+
+def test_a_baseline_accepts_todays_findings(write, check):
+    assert check("--write-baseline", "known.json", write("copy(4)"))[0] == 0
+    status, _, stderr = check("--baseline", "known.json", "script.py")
+    assert status == 0
+    assert "1 in the baseline" in stderr
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"tilewright {tilewright.__version__}\n"
+
+
+def test_late_threads_and_children_are_checked_and_stdout_is_only_json(write, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    body = """
+        import atexit, multiprocessing, os, threading
+        if __name__ == "__main__":
+            print("from Python")
+            os.write(1, b"from below")
+            for method in ("fork", "spawn"):
+                child = multiprocessing.get_context(method).Process(target=copy, args=(4,))
+                child.start()
+                child.join()
+            threading.Timer(0.2, copy, args=(4,)).start()
+            atexit.register(copy, 4)
+    """
+    done = subprocess.run([*COMMAND, "--json", "-", write(body)], capture_output=True, timeout=120)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["launches"], report["findings"][0]["count"]) == (1, 4, 4)
+    assert b"from Python" in done.stderr
+    assert report["notices"] == []
+
+
+def test_an_abrupt_exit_loses_nothing(write):
+    script = write("import os; copy(4); os._exit(0)")
+    done = subprocess.run([*COMMAND, "--json", "-", script], capture_output=True, timeout=120)
+    assert (done.returncode, len(json.loads(done.stdout)["findings"])) == (1, 1)
+
+
+def test_ctrl_c_stops_even_a_script_that_catches_it(write):
+    body = """
+        import time
+        copy(4)
+        while True:
+            try:
+                print("ready", flush=True)
+                time.sleep(60)
+            except KeyboardInterrupt:
+                pass
+    """
+    command = [*COMMAND, "--json", "report.json", write(body)]
+    # A test run in the background inherits an ignored SIGINT, and would pass that on.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        signal.signal(signal.SIGINT, before)
+        try:
+            assert process.stdout.readline() == b"ready\n"
+            process.send_signal(signal.SIGINT)
+            start = time.monotonic()
+            _, stderr = process.communicate(timeout=10)
+        finally:
+            process.kill()
+    assert time.monotonic() - start < 2
+    assert process.returncode == 130
+    assert b"error[out-of-bounds]" in stderr
+    assert json.loads(Path("report.json").read_text())["interrupted"]

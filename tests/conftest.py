@@ -1,0 +1,99 @@
+"""Fixtures for all tests."""
+
+import importlib.util
+import linecache
+import sys
+import textwrap
+
+import pytest
+
+from tilewright.capture import intercept
+from tilewright.check.finding import Finding
+from tilewright.hardware import find_gpu
+from tilewright.ir.location import Frame
+
+pytest_plugins = ["pytester"]
+
+# `copy(4)` reads past the end of its input, on line 9. `copy(8)` is correct.
+COPY_SOURCE = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def copy_kernel(x, out):
+    i = tl.arange(0, 8)
+    tl.store(out + i, tl.load(x + i))
+
+
+def copy(n):
+    out = torch.zeros(8, device="cuda")
+    copy_kernel[(1,)](torch.ones(n, device="cuda"), out)
+    return out
+"""
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The H100 that the virtual GPU stands in for. It stays installed in this process."""
+    from tilewright.cpu.memory import observer_address
+
+    from tilewright.capture import virtual_gpu
+
+    h100 = find_gpu("h100")
+    virtual_gpu.install(h100, observer_address(), print)
+    return h100
+
+
+@pytest.fixture
+def launches(gpu):
+    """The launches that the test makes. None of them is executed."""
+    recorded = []
+    with intercept(gpu, recorded.append):
+        yield recorded
+
+
+@pytest.fixture
+def copy_source():
+    return COPY_SOURCE
+
+
+@pytest.fixture
+def load_module(tmp_path, monkeypatch):
+    """Writes a file under the test's folder and imports it, since a kernel needs a file."""
+
+    def load(source, name="kernels.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(source if isinstance(source, bytes) else textwrap.dedent(source).encode())
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, path.stem, module)
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        return module
+
+    return load
+
+
+@pytest.fixture
+def make_finding(tmp_path):
+    """Makes a finding in `kernels.py` under the test's folder, and writes `source` there."""
+
+    def make(source=None, **fields):
+        path = tmp_path / "kernels.py"
+        if source is not None:
+            path.write_text(textwrap.dedent(source), encoding="utf-8")
+            linecache.cache.pop(str(path), None)
+        defaults = {
+            "kind": "out-of-bounds",
+            "severity": "error",
+            "message": "load reads past the end of `x`",
+            "kernel": "add",
+            "file": str(path),
+            "line": 1,
+            "launched_at": Frame(str(tmp_path / "model.py"), 88),
+        }
+        return Finding(**{**defaults, **fields})
+
+    return make
