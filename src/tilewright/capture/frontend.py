@@ -78,7 +78,7 @@ def _exact_places(source: ASTSource) -> Iterator[None]:
     visit = CodeGenerator.visit
 
     def visit_and_return_to_parent(generator: Any, node: ast.AST | None) -> Any:
-        if not isinstance(node, ast.expr | ast.stmt):
+        if not hasattr(node, "col_offset"):  # Triton makes up some nodes, which have no place
             return visit(generator, node)
         parents = vars(generator).setdefault("_tilewright_parents", [])
         parents.append(node)

@@ -1,6 +1,8 @@
 """Every change that capture makes to Triton and torch, in one list."""
 
+import atexit
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
@@ -9,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 import triton
 from triton.compiler import compiler
+from triton.runtime.jit import mangle_type
 
 from tilewright.capture import autotune, compiled, frontend, inductor, timing, virtual_gpu
 from tilewright.capture.driver import TableDriver, target_of
@@ -24,11 +27,9 @@ _routed_forever = False
 def installed(gpu: Gpu) -> Iterator[None]:
     """Routes launches to the current scope."""
     global _routed_forever
-    frontend.verify_generic_form()
-    with warnings.catch_warnings(action="ignore"):
-        # Triton 3.9 warns once about its default for FP fusion, which only a GPU's code has.
-        compiler.make_backend(target_of(gpu)).parse_options({})
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_no_interpreter())
+        _warm_up(gpu)
         if not virtual_gpu.installed():
             stack.enter_context(_routing(gpu))
             stack.enter_context(inductor.forgetting_compiled_code())
@@ -36,7 +37,7 @@ def installed(gpu: Gpu) -> Iterator[None]:
             # The virtual GPU cannot be removed, and Triton's own driver would crash on it.
             _forever.enter_context(_routing(gpu))
             _routed_forever = True
-        stack.enter_context(_no_interpreter())
+            atexit.register(_forever.close)  # while the patched modules still exist
         stack.enter_context(timing.benchmarks_run_once())
         yield
 
@@ -46,6 +47,16 @@ def backward_on_this_thread() -> Iterator[None]:
     """Ctrl-C reaches only the main thread, so backward must not move to autograd's workers."""
     with torch.autograd.set_multithreading_enabled(False):
         yield
+
+
+@functools.cache
+def _warm_up(gpu: Gpu) -> None:
+    """Does at start-up what would otherwise slow down, or break, the first launch."""
+    frontend.verify_generic_form()
+    mangle_type(torch.empty(0))  # Triton's first look at an argument imports all of Gluon
+    with warnings.catch_warnings(action="ignore"):
+        # Triton 3.9 warns once about its default for FP fusion, which only a GPU's code has.
+        compiler.make_backend(target_of(gpu)).parse_options({})
 
 
 @contextlib.contextmanager

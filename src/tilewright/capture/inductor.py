@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,7 @@ _SETTINGS = {
     "bundled_autotune_remote_cache": False,
     "fx_graph_remote_cache": False,
 }
+_AUTOGRAD_SETTINGS = {"enable_remote_autograd_cache": False}
 
 
 @contextlib.contextmanager
@@ -34,8 +36,8 @@ def through_triton() -> Iterator[None]:
     """Importing Inductor takes seconds, so each patch waits until the script does."""
     with (
         environment("TORCHINDUCTOR_CACHE_DIR", str(cache_dir().absolute() / "inductor")),
-        once_imported("torch._inductor.config", _configured),
-        once_imported("torch._functorch.config", _no_remote_autograd_cache),
+        once_imported("torch._inductor.config", partial(_forced, _SETTINGS)),
+        once_imported("torch._functorch.config", partial(_forced, _AUTOGRAD_SETTINGS)),
         once_imported("torch._inductor.runtime.triton_heuristics", _trials_instead_of_timing),
         once_imported("torch._inductor.runtime.benchmarking", _benchmarks_run_once),
     ):
@@ -60,17 +62,12 @@ def forgetting_compiled_code() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _configured(config: ModuleType) -> Iterator[None]:
-    # Defaults, because a value that is assigned holds only on the thread that assigned it.
+def _forced(settings: dict[str, Any], config: ModuleType) -> Iterator[None]:
+    # An assigned value would hold on one thread only, and yield to `torch.compile(options=...)`.
     with contextlib.ExitStack() as stack:
-        for name, value in _SETTINGS.items():
-            stack.enter_context(replaced(config._config[name], "default", value))
-        stack.enter_context(config.patch(_SETTINGS))
+        for name in settings.keys() & config._config.keys():
+            stack.enter_context(replaced(config._config[name], "env_value_force", settings[name]))
         yield
-
-
-def _no_remote_autograd_cache(config: ModuleType) -> contextlib.AbstractContextManager[object]:
-    return config.patch(enable_remote_autograd_cache=False)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A running check: it joins capture to the checker and gathers a report."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -18,7 +19,6 @@ from tilewright.check.settings import Settings, load_settings
 from tilewright.errors import TilewrightError
 
 _sessions: list["Session"] = []  # process-wide, because a launch may come from any thread
-_never_closed = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -167,4 +167,6 @@ def _as_keywords(options: Options) -> dict[str, Any]:
 def _check_child(options: Options, spool: Spool) -> None:
     session = Session(Settings(options), Console())
     session._spool = spool
-    _never_closed.enter_context(session.running())
+    stack = contextlib.ExitStack()
+    stack.enter_context(session.running())
+    atexit.register(stack.close)
