@@ -37,7 +37,7 @@ def shim_library(announce: Callable[[str], None]) -> Path:
     library = _writable(folder) / name
     with FileLock(library.with_suffix(".lock")):
         if not is_intact(library):  # another process may have built it while this one waited
-            announce(f"building the virtual GPU for torch {torch.__version__} (once, about 20 s)")
+            announce(f"building the virtual GPU for torch {torch.__version__} (once, about 15 s)")
             _build(compiler, library)
     return library
 

@@ -1,0 +1,272 @@
+// Device memory: allocation, statistics, and the observer's `allocated` and `freed`.
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "shim.h"
+
+namespace tw {
+namespace {
+
+constexpr size_t kAlignment = 512;        // as in torch's CUDA allocator
+constexpr size_t kMappedBytes = 2 << 20;  // from here on, fresh pages are cheaper than memset
+constexpr size_t kSparseBytes = 1 << 29;  // from here on, expect most pages to stay untouched
+
+size_t rounded(size_t size_bytes) { return (size_bytes + kAlignment - 1) & ~(kAlignment - 1); }
+
+void* aligned_bytes(size_t size_bytes) {
+  void* data = nullptr;
+  TORCH_CHECK_WITH(OutOfMemoryError, !size_bytes || !posix_memalign(&data, kAlignment, size_bytes),
+                   "can't allocate memory: the host has no room for ", size_bytes, " bytes");
+  return data;
+}
+
+struct BytesAllocator : Allocator {
+  void copy_data(void* to, const void* from, size_t size_bytes) const override {
+    default_copy_data(to, from, size_bytes);
+  }
+};
+
+// Stands in for torch's CPU allocator, so that a CPU kernel's result can become device memory
+// with no copy.
+struct AlignedAllocator : BytesAllocator {
+  DataPtr allocate(size_t size_bytes) override {
+    void* data = aligned_bytes(size_bytes);
+    return {data, data, std::free, kCPU};
+  }
+  DeleterFnPtr raw_deleter() const override { return std::free; }
+};
+
+struct Mapping {
+  void* data;
+  size_t size_bytes;
+
+  static void release(void* context) {
+    std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
+    munmap(mapping->data, mapping->size_bytes);
+  }
+};
+
+struct ZeroingAllocator : BytesAllocator {
+  DataPtr allocate(size_t size_bytes) override {
+    size_bytes = rounded(size_bytes);
+    if (size_bytes < kMappedBytes) {
+      void* data = aligned_bytes(size_bytes);
+      if (data) std::memset(data, 0, size_bytes);
+      return {data, data, std::free, kCPU};
+    }
+    void* data = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED,
+                     "can't allocate memory: the host cannot map ", size_bytes, " bytes");
+    madvise(data, size_bytes, size_bytes < kSparseBytes ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    return {data, new Mapping{data, size_bytes}, Mapping::release, kCPU};
+  }
+};
+
+struct Counter {
+  int64_t current = 0, peak = 0, allocated = 0, freed = 0;
+
+  void add(int64_t amount) {
+    current += amount;
+    peak = std::max(peak, current);
+    (amount > 0 ? allocated : freed) += std::abs(amount);
+  }
+};
+
+// One device allocation. Either `owned` or `shared` keeps its bytes alive.
+struct Block {
+  void* data;
+  size_t size_bytes;
+  DataPtr owned;
+  Storage shared;
+  std::list<Block>::iterator position;
+};
+
+struct Heap {
+  std::mutex mutex;
+  std::list<Block> blocks;
+  Counter allocations, allocated_bytes, requested_bytes;
+  int64_t capacity_bytes = INT64_MAX;
+  std::map<const char*, size_t> pinned;
+
+  void count(int64_t sign, size_t size_bytes) {
+    allocations.add(sign);
+    allocated_bytes.add(sign * rounded(size_bytes));
+    requested_bytes.add(sign * size_bytes);
+  }
+};
+Heap& heap = *new Heap;  // never destroyed: tensors outlive static destructors
+
+void free_block(void* context) {
+  auto* block = static_cast<Block*>(context);
+  if (auto* watcher = observer.load()) watcher->freed(block->data);
+  std::list<Block> last;  // releases the bytes after the lock
+  std::lock_guard lock(heap.mutex);
+  heap.count(-1, block->size_bytes);
+  last.splice(last.end(), heap.blocks, block->position);
+}
+
+DataPtr announce(Block block, bool written) {
+  std::list<Block>::iterator position;
+  {
+    std::lock_guard lock(heap.mutex);
+    heap.count(1, block.size_bytes);
+    position = heap.blocks.insert(heap.blocks.end(), std::move(block));
+    position->position = position;
+  }
+  if (auto* watcher = observer.load())
+    watcher->allocated(position->data, position->size_bytes, written);
+  return {position->data, &*position, free_block, kGpu};
+}
+
+DataPtr allocate_on_device(size_t size_bytes, bool written) {
+  if (!size_bytes) return {nullptr, kGpu};
+  {
+    std::lock_guard lock(heap.mutex);
+    const int64_t free_bytes =
+        std::max<int64_t>(heap.capacity_bytes - heap.allocated_bytes.current, 0);
+    TORCH_CHECK_WITH(OutOfMemoryError, size_bytes <= size_t(free_bytes),
+                     "CUDA out of memory. Tried to allocate ", size_bytes >> 20,
+                     " MiB. GPU 0 has a total capacity of ", heap.capacity_bytes >> 20,
+                     " MiB of which ", free_bytes >> 20, " MiB is free.");
+  }
+  DataPtr host = zeroing_host_allocator()->allocate(size_bytes);
+  void* data = host.get();
+  return announce({data, size_bytes, std::move(host)}, written);
+}
+
+struct GpuAllocator : BytesAllocator {
+  DataPtr allocate(size_t size_bytes) override {
+    return allocate_on_device(size_bytes, inside_composite);
+  }
+};
+
+struct PinnedAllocator : BytesAllocator {
+  DataPtr allocate(size_t size_bytes) override {
+    void* data = aligned_bytes(size_bytes);
+    std::lock_guard lock(heap.mutex);
+    if (data) heap.pinned[static_cast<char*>(data)] = size_bytes;
+    return {data, data, release, kCPU};
+  }
+  static void release(void* data) {
+    std::lock_guard lock(heap.mutex);
+    heap.pinned.erase(static_cast<char*>(data));
+    std::free(data);
+  }
+};
+
+}  // namespace
+
+Allocator* device_allocator() {
+  static auto* allocator = new GpuAllocator;
+  return allocator;
+}
+
+Allocator* zeroing_host_allocator() {
+  static auto* allocator = new ZeroingAllocator;
+  return allocator;
+}
+
+Allocator* pinned_allocator() {
+  static auto* allocator = new PinnedAllocator;
+  return allocator;
+}
+
+void install_allocators() {
+  SetAllocator(kCUDA, device_allocator(), UINT8_MAX);
+  SetCPUAllocator(new AlignedAllocator, UINT8_MAX);
+}
+
+bool is_pinned(const void* data) {
+  auto* byte = static_cast<const char*>(data);
+  std::lock_guard lock(heap.mutex);
+  auto next = heap.pinned.upper_bound(byte);
+  if (next == heap.pinned.begin()) return false;
+  auto [start, size_bytes] = *std::prev(next);
+  return byte < start + size_bytes;
+}
+
+DataPtr adopt(const Storage& host, bool written) {
+  if (!host.data() || !host.nbytes()) return {nullptr, kGpu};
+  if (reinterpret_cast<uintptr_t>(host.data()) % kAlignment == 0)
+    return announce({host.mutable_data(), host.nbytes(), DataPtr(), host}, written);
+  DataPtr copy = allocate_on_device(host.nbytes(), written);
+  std::memcpy(copy.get(), host.data(), host.nbytes());
+  return copy;
+}
+
+void replace_memory(const Storage& storage, DataPtr memory, size_t size_bytes) {
+  const int64_t kept_bytes = std::min(size_bytes, storage.nbytes()), stride = 1;
+  if (auto* watcher = observer.load(); watcher && kept_bytes) {
+    const tw_view to{memory.get(), 1, 1, &kept_bytes, &stride};
+    const tw_view from{storage.data(), 1, 1, &kept_bytes, &stride};
+    const bool marked = watcher->prepare(to.data, TW_UPDATE);
+    if (watcher->prepare(from.data, TW_READ)) watcher->copied(&to, &from);
+    else if (marked) watcher->wrote(&to);
+  }
+  storage.set_data_ptr_noswap(std::move(memory));
+  storage.set_nbytes(size_bytes);
+}
+
+bool zero_lazily(const Storage& storage) {
+  auto* block = storage.data_ptr().cast_context<Block>(free_block);
+  return block && block->size_bytes >= kSparseBytes &&
+         block->owned.get_deleter() == Mapping::release &&
+         madvise(block->data, block->size_bytes, MADV_DONTNEED) == 0;
+}
+
+// The old observer sees every live allocation freed, and the new one sees it allocated.
+TW_EXPORT void tw_set_observer(const tw_observer* next) {
+  std::vector<std::pair<void*, size_t>> live;
+  const tw_observer* previous;
+  {
+    std::lock_guard lock(heap.mutex);
+    previous = observer.exchange(next);
+    if (previous == next) return;
+    for (const Block& block : heap.blocks) live.emplace_back(block.data, block.size_bytes);
+  }
+  for (auto [data, size_bytes] : live) {
+    if (previous) previous->freed(data);
+    if (next) next->allocated(data, size_bytes, true);
+  }
+}
+
+TW_EXPORT void tw_set_capacity(int64_t size_bytes) {
+  std::lock_guard lock(heap.mutex);
+  heap.capacity_bytes = size_bytes;
+}
+
+TW_EXPORT const char* tw_resize_storage(StorageImpl* impl, size_t size_bytes) {
+  return error_of([&] {
+    const Storage storage(intrusive_ptr<StorageImpl>::reclaim_copy(impl));
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    DataPtr memory = allocate_on_device(size_bytes, false);
+    if (const size_t kept_bytes = std::min(size_bytes, storage.nbytes())) {
+      if (auto* watcher = observer.load()) watcher->prepare(storage.data(), TW_READ);
+      std::memcpy(memory.get(), storage.data(), kept_bytes);
+    }
+    replace_memory(storage, std::move(memory), size_bytes);
+  });
+}
+
+TW_EXPORT void tw_read_counters(Counter* counters) {
+  std::lock_guard lock(heap.mutex);
+  counters[0] = heap.allocations;
+  counters[1] = heap.allocated_bytes;
+  counters[2] = heap.requested_bytes;
+}
+
+TW_EXPORT void tw_reset_counters(bool peaks) {
+  std::lock_guard lock(heap.mutex);
+  for (Counter* counter : {&heap.allocations, &heap.allocated_bytes, &heap.requested_bytes}) {
+    if (peaks) counter->peak = counter->current;
+    else counter->allocated = counter->freed = 0;
+  }
+}
+
+}  // namespace tw

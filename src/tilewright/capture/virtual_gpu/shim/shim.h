@@ -1,0 +1,158 @@
+// What the files of the shim share. The shim makes a `cuda:0` whose memory is host memory and
+// whose kernels are torch's CPU kernels.
+#pragma once
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "observer.h"
+
+// Python calls these through ctypes, so they must not throw.
+#define TW_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace tw {
+using namespace c10;
+using at::Tensor;
+
+inline const Device kGpu(kCUDA, 0);
+
+// Runs `action` and returns null, or the message of what it threw.
+template <class Action>
+const char* error_of(Action action) {
+  thread_local std::string message;
+  try {
+    action();
+    return nullptr;
+  } catch (const Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
+}
+
+// `value` with `change` applied to each tensor that it holds.
+inline IValue map_tensors(const IValue& value, function_ref<Tensor(const Tensor&)> change) {
+  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+  if (!value.isList() || !(value.isTensorList() || value.isOptionalTensorList())) return value;
+  auto list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); i++) list.set(i, map_tensors(list.get(i), change));
+  return list;
+}
+
+// ---- memory.cpp
+
+inline std::atomic<const tw_observer*> observer = nullptr;
+// Set while torch builds one op out of others: what it allocates there, it also fills.
+inline thread_local bool inside_composite = false;
+
+void install_allocators();
+Allocator* device_allocator();
+Allocator* zeroing_host_allocator();
+Allocator* pinned_allocator();
+bool is_pinned(const void* data);
+// Device memory over the bytes of a CPU storage.
+DataPtr adopt(const Storage& host, bool written);
+// Gives `storage` new memory, into which the caller has copied the old bytes. Their marks follow.
+void replace_memory(const Storage& storage, DataPtr memory, size_t size_bytes);
+// Zeroes a huge storage by handing its pages back. Returns false if it is not huge.
+bool zero_lazily(const Storage& storage);
+
+// ---- device.cpp
+
+void install_device();
+void check_device(Device device);
+// A CPU generator for one op, which moves the device's `generator` (or the default one) on.
+at::Generator draw_generator(const IValue& generator);
+
+// ---- plan.cpp
+
+// What an op does with the elements of one argument.
+enum class Role {
+  Ignored,  // uses only its shape, or nothing
+  Read,
+  Write,   // sets every element and reads none
+  Update,  // reads and sets every element
+  Source,  // moves some or all elements elsewhere
+  Target   // sets some elements and keeps the others
+};
+
+// How marks get from an op's arguments to its result.
+enum class Flow {
+  Metadata,  // no element is touched
+  Compute,   // they do not: the arguments are read and the result is written
+  Copy,      // from the second argument, broadcast, to the first
+  Move,      // as the op itself moves them when it runs on tensors of marks
+  Gather,    // from the indexed elements of the first argument
+  Scatter    // to the indexed elements of the first argument
+};
+
+// The ways in which torch's ops name elements, after the gather op of each.
+enum class Indexing { None, Advanced, Select, Gather, Take };
+
+// Whether 16-bit floats are computed on as fp32, and which results are then rounded back.
+enum class Widening { IfUnsupported, Always, KeepingStatistics };
+
+// All that a kernel needs to know about its op, worked out once.
+struct Plan {
+  explicit Plan(const FunctionSchema& schema);
+  // The position of the argument with this name, or -1.
+  int find(std::string_view argument) const;
+
+  const FunctionSchema& schema;
+  std::string name;  // without namespace or overload
+  Flow flow = Flow::Compute;
+  Indexing indexing = Indexing::None;
+  Widening widening = Widening::IfUnsupported;
+  std::vector<Role> roles;
+  std::vector<bool> mutated;
+  std::vector<int> returned_argument;  // for each result, the argument that it is, or -1
+  int generator = -1;
+  int beta = -1;  // a scalar that, when zero, makes the op ignore its first argument
+  bool takes_host_tensors = false;  // after its first argument
+};
+
+// ---- kernel.cpp
+
+// A tensor on the device that a call was given.
+struct Operand {
+  Tensor device;
+  Tensor host;  // the same bytes as a CPU tensor
+  size_t argument;
+  Role role;
+  bool marked = false;  // its storage may hold marks
+};
+
+Tensor view_on(Storage storage, DispatchKey key, const Tensor& like);
+void run_on_host(const OperatorHandle& op, const Plan& plan, Stack* stack);
+
+// ---- precision.cpp
+
+// Runs the CPU kernel on the CPU tensors at the top of `stack`, of which `arguments` is a copy.
+void run_cpu_kernel(const OperatorHandle& op, const Plan& plan, ArrayRef<IValue> arguments,
+                    Stack* stack);
+
+// ---- marks.cpp
+
+bool covers_storage(const Tensor& tensor);
+// Prepares the operands and reports those that are read. Returns whether any is marked.
+bool observe_arguments(const Plan& plan, SmallVectorImpl<Operand>& operands);
+// Updates the marks after the op has run. `arguments` are the ones that the CPU kernel got.
+void observe_results(const OperatorHandle& op, const Plan& plan, ArrayRef<Operand> operands,
+                     ArrayRef<IValue> arguments, ArrayRef<IValue> results);
+
+// ---- indexing.cpp
+
+// The address of each element of `tensor` that the op's indices name, shaped as a gather's result.
+Tensor indexed_addresses(const Plan& plan, const Tensor& tensor, ArrayRef<IValue> arguments);
+
+// ---- graph.cpp
+
+// If a CUDA graph is being captured, adds the call to it and leaves unwritten results on `stack`.
+bool record_if_capturing(const OperatorHandle& op, const Plan& plan, Stack* stack);
+
+}  // namespace tw
