@@ -221,6 +221,17 @@ def test_benchmarks_call_once(launches, x):
     assert len(launches) == 2
 
 
+def test_a_sweep_is_cut_short_and_says_so(gpu):
+    pytest.importorskip("pandas")
+    pytest.importorskip("matplotlib")
+    sweep = triton.testing.Benchmark(["n"], range(50), "provider", ["a"], ["a"], "", {})
+    notices = []
+    with intercept(gpu, print, on_notice=notices.append):
+        table = triton.testing.perf_report(sweep)(lambda n, provider: 1.0).run(return_df=True)
+    assert list(table["n"]) == [0, 1, 2]
+    assert "first 3 of 50 sizes" in notices[0]
+
+
 def test_occupancy_can_be_estimated(launches, x):
     kernel = fill.warmup(x, 1.5, 7, BLOCK=16, grid=(1,))
     kernel._init_handles()

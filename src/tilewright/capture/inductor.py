@@ -19,6 +19,7 @@ _SETTINGS = {
     "compile_threads": 1,  # a worker process would compile for a real GPU
     "use_static_cuda_launcher": False,  # it hands a cubin straight to the CUDA driver
     "cpp_wrapper": False,  # so does this
+    "triton.cudagraphs": False,  # graph trees manage the CUDA allocator's memory pools
     "autotune_in_subproc": False,
     "coordinate_descent_tuning": False,  # it would search with nothing to go by
     "shape_padding": False,  # decided by timing matmuls

@@ -26,18 +26,20 @@ def intercept(
     shared_memory: bool = False,
     on_tuning: Callable[[Tuning], None] = lambda tuning: None,
     on_unsupported: Callable[[UnsupportedError], None] = lambda error: None,
+    on_notice: Callable[[str], None] = lambda text: None,
 ) -> Iterator[None]:
     """Compiles kernels for `gpu` and hands their launches, from any thread, to `execute`.
 
     Install the virtual GPU first, unless the process uses a real one. Blocks may nest; a launch
     goes to the innermost. At most `max_configs` autotune configs (0 is all) are tried for each
     tuning key, and `on_tuning` hears how many. `shared_memory` runs Triton's full back end to
-    fill in `Kernel.shared_bytes`. `on_unsupported` hears of each kernel that cannot be captured.
+    fill in `Kernel.shared_bytes`. `on_unsupported` hears of each kernel that cannot be captured,
+    and `on_notice` of anything else that is left out.
     """
     require_support(gpu)
     from tilewright.capture import hooks
 
-    scope = Scope(gpu, execute, max_configs, shared_memory, on_tuning, on_unsupported)
+    scope = Scope(gpu, execute, max_configs, shared_memory, on_tuning, on_unsupported, on_notice)
     with _lock:
         if not scopes:
             _hooks.enter_context(hooks.installed(gpu))

@@ -6,6 +6,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+import torch
 from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
 
@@ -96,6 +97,6 @@ def caller() -> Frame:
 
 def _in_library(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__")
-    if module is None:  # Inductor's launchers and FX graphs are made with `exec`
-        return frame.f_code.co_filename.startswith("<")
+    if module is None:  # torch.compile makes its wrappers with `exec`
+        return frame.f_code.co_filename.startswith(("<", *torch.__path__))
     return module.partition(".")[0] in _LIBRARIES

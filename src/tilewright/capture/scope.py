@@ -22,6 +22,7 @@ class Scope:
     shared_memory: bool
     on_tuning: Callable[[Tuning], None]
     on_unsupported: Callable[[UnsupportedError], None]
+    on_notice: Callable[[str], None]
 
 
 scopes: list[Scope] = []
@@ -33,8 +34,8 @@ def current_scope() -> Scope:
         return scopes[-1]
     except IndexError:
         raise UsageError(
-            "this process has only tilewright's virtual GPU, which runs Triton kernels while they "
-            "are being checked: move this launch inside `with tilewright.check():`"
+            "no GPU can run this launch, since the device is tilewright's virtual GPU or the "
+            "kernel was compiled during a check: move it inside `with tilewright.check():`"
         ) from None
 
 

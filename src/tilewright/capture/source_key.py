@@ -5,6 +5,7 @@ good enough for a binary, but a finding must never point at where a function use
 """
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -61,7 +62,9 @@ def reachable(source: Any) -> Iterator[object]:
 
 def _parts_of(value: object) -> Iterable[object]:
     if isinstance(value, JITCallable):
-        return [value.fn if hasattr(value, "fn") else value.__func__]
+        if not hasattr(value, "fn"):  # a bound method
+            return [value.__func__]
+        return [] if _belongs_to_triton(value.fn.__module__) else _named_by(value.fn)
     if isinstance(value, tl.constexpr):
         return [value.value]
     if isinstance(value, tuple | list | tl.tuple):
@@ -70,13 +73,13 @@ def _parts_of(value: object) -> Iterable[object]:
         return [*value, *value.values()]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
-    if isinstance(value, types.FunctionType):
-        return [] if _belongs_to_triton(value.__module__) else _named_by(value)
     if isinstance(value, type):
         # An aggregate's class is made by Triton, and keeps the user's methods in `hash_attrs`.
         members = [*getattr(value, "hash_attrs", ()), *vars(value).values()]
         kinds = (JITCallable, tl.constexpr, staticmethod)
         return [member for member in members if isinstance(member, kinds)]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return []
 
 

@@ -1,13 +1,18 @@
 """Benchmarks under capture: one call checks as much as a thousand."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import triton.testing
 
-from tilewright.capture.patching import redirected
+from tilewright.capture.patching import redirected, replaced
+from tilewright.capture.scope import current_scope
+
+# A sweep ends at sizes that keep a GPU busy, which would take a CPU hours.
+SWEEP_POINTS = 3
 
 
 def do_bench(
@@ -35,8 +40,22 @@ def _do_bench_cudagraph(fn: Callable[[], object], *args: Any, **kwargs: Any) -> 
 
 @contextlib.contextmanager
 def benchmarks_run_once() -> Iterator[None]:
-    """Replaces the benchmark loops of `triton.testing`."""
+    """Replaces the benchmark loops of `triton.testing`, and shortens its sweeps."""
+    sweep = triton.testing.Mark._run
+
+    def short_sweep(mark: Any, benchmark: Any, *args: Any, **kwargs: Any) -> Any:
+        points = list(benchmark.x_vals)
+        if len(points) > SWEEP_POINTS:
+            current_scope().on_notice(
+                f"the perf_report {benchmark.plot_name!r} ran only its first {SWEEP_POINTS} of "
+                f"{len(points)} sizes; the others were NOT CHECKED"
+            )
+        benchmark = copy.copy(benchmark)
+        benchmark.x_vals = points[:SWEEP_POINTS]
+        return sweep(mark, benchmark, *args, **kwargs)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(triton.testing.Mark, "_run", short_sweep))
         for name, function in list(vars(triton.testing).items()):
             if name.startswith("do_bench"):
                 target = _do_bench_cudagraph if "cudagraph" in name else do_bench

@@ -54,9 +54,15 @@ def finding_text(finding: Finding, style: Style) -> str:
 
 
 def summary_text(report: "Report", style: Style) -> str:
-    """What was left unchecked, then one line of totals."""
+    """The count of each finding, what was left unchecked, then one line of totals."""
     error, warning = style.paint("error", "error"), style.paint("warning", "warning")
-    lines = [f"{error}: {reason}" for reason in report.unsupported]
+    lines = [
+        f"{style.paint(finding.severity, finding.kind)} at "
+        f"{style.place(finding.file, finding.line)}: {plural(finding.count, 'program')} in all"
+        for finding in report.findings
+        if len(report.findings) > 1 or finding.count > 1
+    ]
+    lines += [f"{error}: {reason}" for reason in report.unsupported]
     lines += [f"{warning}: {text}" for text in caveats(report)]
     totals = [f"checked {plural(report.launches, 'launch', 'launches')}"]
     if report.autotune:

@@ -76,9 +76,7 @@ class Session:
                 )
             )
             stack.enter_context(first_in_spawned_children(_check_child, options, self._spool))
-            stack.enter_context(
-                on_unchecked_child(lambda text: self.record(Report(notices=[text])))
-            )
+            stack.enter_context(on_unchecked_child(self._notice))
             stack.enter_context(
                 intercept(
                     options.gpu,
@@ -87,6 +85,7 @@ class Session:
                     shared_memory=options.shared_memory,
                     on_tuning=lambda tuning: self.record(Report(autotune=[tuning])),
                     on_unsupported=lambda error: self.record(Report(unsupported=[str(error)])),
+                    on_notice=self._notice,
                 )
             )
             yield
@@ -126,6 +125,9 @@ class Session:
         with self._lock:
             report, self.report = self.report, Report()
         return report
+
+    def _notice(self, text: str) -> None:
+        self.record(Report(notices=[text]))
 
     def _present_gpu(self) -> None:
         from tilewright.capture import virtual_gpu
