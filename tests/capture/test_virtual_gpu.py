@@ -152,6 +152,12 @@ def test_narrow_floats_are_computed_in_fp32_and_rounded_once(dtype):
     assert x.grad.dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+def test_histogram(dtype):
+    counts = torch.histc(torch.tensor([1, 3, 3], dtype=dtype, device="cuda"), bins=4, min=0, max=3)
+    assert (counts.tolist(), counts.dtype) == ([0, 1, 0, 2], dtype)
+
+
 def test_integer_matmul_is_exact():
     a, b = torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8)
     assert torch.equal(torch._int_mm(a.cuda(), b.cuda()).cpu(), a.int() @ b.int())

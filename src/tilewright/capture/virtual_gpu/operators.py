@@ -21,7 +21,7 @@ _libraries: list[torch.library.Library] = []  # a library's kernels go when it d
 
 
 def install() -> None:
-    kernels: dict[str, Callable[..., Any]] = {"native_dropout": _dropout}
+    kernels: dict[str, Callable[..., Any]] = {"native_dropout": _dropout, "histc": _histc}
     for name in ("mm", "bmm", "addmm", "baddbmm"):
         kernels[f"{name}.dtype"] = functools.partial(_matmul_to, getattr(aten, name))
         kernels[f"{name}.dtype_out"] = _with_out(kernels[f"{name}.dtype"])
@@ -61,6 +61,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """CUDA also takes integers, which is how routers count the tokens of each expert."""
+    values = x if x.is_floating_point() else x.double()
+    return aten.histc.out(values, bins, low, high, out=values.new_empty(0)).to(x.dtype)
 
 
 def _matmul_to(op: Callable[..., Tensor], *args: Any, **scalars: Any) -> Tensor:
