@@ -1,1 +1,1 @@
-"""ir"""
+"""TTIR as typed Python values."""

@@ -1,5 +1,6 @@
 """Places in source code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -13,3 +14,9 @@ class Frame:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+def user_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """`frames` without those in Triton's own library, such as the body of `tl.sum`."""
+    own = tuple(frame for frame in frames if "/triton/language/" not in frame.file)
+    return own or tuple(frames)
