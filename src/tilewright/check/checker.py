@@ -1,0 +1,133 @@
+"""Checks one launch at a time, and hears when torch reads what a launch left unwritten."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+from tilewright.capture.launch import Launch
+from tilewright.check import deferred, limits, origins
+from tilewright.check.explain import explain, without_symptoms
+from tilewright.check.finding import Finding
+from tilewright.check.job import Job, prepare
+from tilewright.check.options import Options
+from tilewright.check.printing import printed_text
+from tilewright.check.shake import shake
+from tilewright.cpu import memory
+from tilewright.cpu.code import Use
+from tilewright.cpu.run import Fault, Outcome, Settings
+
+# A launch that the GPU would refuse still runs, for its other findings, unless it is this large.
+_MAX_PROGRAMS_OVER_LIMIT = 1 << 24
+# All that a launch's addresses can show. Without arithmetic, no other fault can be judged.
+_ADDRESS_REASONS = frozenset(
+    {
+        *("outside_storage", "wild_pointer", "outside_view", "inside_other_view"),
+        *("wrapped_address", "wrapped_mask", "wrapped_branch"),
+        *("unaligned_pointer", "unaligned_descriptor", "deadlock", "step_limit"),
+    }
+)
+
+
+class Checker:
+    def __init__(
+        self,
+        options: Options,
+        emit: Callable[[Finding], None],
+        progress: Callable[[Launch, int, int], None] | None = None,
+        output: Callable[[str], None] | None = None,
+    ) -> None:
+        self._options, self._gpu = options, options.gpu
+        self._emit, self._progress, self._output = emit, progress, output
+
+    def __enter__(self) -> Self:
+        memory.marked_read_listeners.append(self._torch_read)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        memory.marked_read_listeners.remove(self._torch_read)
+
+    def run(self, launch: Launch) -> None:
+        broken = limits.broken_limits(launch, self._gpu)
+        for finding in broken:
+            self._emit(finding)
+        programs = math.prod(launch.grid)
+        if not programs or (broken and programs > _MAX_PROGRAMS_OVER_LIMIT):
+            return
+        job = prepare(launch)
+        settings = Settings(
+            grid=launch.grid,
+            threads=self._options.threads,
+            # A cooperative grid that does not fit has its finding already.
+            resident=programs
+            if launch.kernel.cooperative
+            else limits.resident_programs(launch.kernel, self._gpu),
+            max_steps=self._options.max_steps,
+            origin=origins.first_origin(job),
+            undo=launch.trial,
+            watch_finite=self._options.nan,
+        )
+        if self._options.bounds_only and _has_independent_addresses(job):
+            outcome = self._check_addresses(job, settings)
+        else:
+            outcome = self._check_whole(job, settings)
+        for fault in without_symptoms(outcome.faults):
+            self._report(job, settings, fault)
+        if self._output and not launch.trial and (outcome.printed or outcome.print_cut):
+            self._output(printed_text(job, outcome))
+
+    def _check_whole(self, job: Job, settings: Settings) -> Outcome:
+        if job.reaches_other_memory:
+            deferred.settle_all()
+        else:
+            deferred.settle(job.reads, job.writes)
+        if self._options.shake and math.prod(settings.grid) > 1:
+            for finding in shake(job, settings, self._progress_of(job)):
+                self._emit(finding)
+        return job.executable.run(job.arguments, settings, self._progress_of(job))
+
+    def _check_addresses(self, job: Job, settings: Settings) -> Outcome:
+        deferred.settle(job.storages(Use.STEERS), set())
+        only = replace(settings, addresses_only=True)
+        outcome = job.executable.run(job.arguments, only, self._progress_of(job))
+        hangs = any(fault.reason in ("deadlock", "step_limit") for fault in outcome.faults)
+        if not settings.undo and not hangs:
+            deferred.defer(job, lambda: self._compute(job, settings))
+        return outcome
+
+    def _compute(self, job: Job, settings: Settings) -> None:
+        """Runs a launch for its results alone."""
+        for fault in job.executable.run(job.arguments, settings).faults:
+            if fault.reason.startswith("unwritten_"):
+                self._report(job, settings, fault)
+
+    def _progress_of(self, job: Job) -> Callable[[int], None]:
+        def show(done: int) -> None:
+            if self._progress:
+                self._progress(job.launch, done, math.prod(job.launch.grid))
+
+        return show
+
+    def _report(self, job: Job, settings: Settings, fault: Fault) -> None:
+        finding = explain(job, settings, fault)
+        if fault.reason.startswith("unwritten"):
+            if fault.detail != settings.origin + fault.site:
+                finding = origins.first_load(fault.detail, finding)
+            elif fault.sink == "store":
+                origins.remember(fault.detail, finding)
+            # A stored value is judged when something reads it, but nothing will read a trial's.
+            if fault.sink == "store" and not (settings.undo and fault.reason.endswith("computed")):
+                return
+        steers = fault.sink in ("address", "mask", "branch") and finding.kind != "race"
+        if not self._options.bounds_only or steers or fault.reason in _ADDRESS_REASONS:
+            self._emit(finding)
+
+    def _torch_read(self, op: str, kind: memory.MarkKind, origin: int, elements: int) -> None:
+        if not self._options.bounds_only:
+            self._emit(origins.read_by_torch(op, kind, origin, elements))
+
+
+def _has_independent_addresses(job: Job) -> bool:
+    """Whether the launch's addresses can be found without computing what it writes."""
+    known = job.compiled.addresses_text is not None and not job.reaches_other_memory
+    return known and job.storages(Use.STEERS).isdisjoint(job.writes)

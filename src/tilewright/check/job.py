@@ -1,0 +1,99 @@
+"""A launch, made ready for the CPU engine."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.capture.launch import Descriptor, Launch, Pointer, Scalar
+from tilewright.check.finding import Finding, Severity
+from tilewright.cpu.code import Use
+from tilewright.cpu.compile import Compiled, Site, compile_kernel
+from tilewright.cpu.run import Argument, Executable
+from tilewright.ir.location import user_frames
+
+
+@dataclass(frozen=True)
+class Job:
+    launch: Launch
+    executable: Executable
+    arguments: tuple[Argument, ...]  # with each descriptor taken apart, as the engine wants it
+
+    @property
+    def compiled(self) -> Compiled:
+        return self.executable.compiled
+
+    def tensor(self, parameter: int) -> Pointer | None:
+        argument = self.arguments[parameter] if parameter >= 0 else None
+        return argument if isinstance(argument, Pointer) else None
+
+    def storages(self, wanted: int) -> set[int]:
+        """The addresses of the storages that the kernel may use in one of the `wanted` ways."""
+        return {
+            argument.storage_address
+            for argument, uses in zip(self.arguments, self.compiled.uses, strict=True)
+            if isinstance(argument, Pointer) and uses & wanted and argument.storage_bytes
+        }
+
+    @functools.cached_property
+    def reads(self) -> set[int]:
+        return self.storages(Use.READS | Use.UPDATES)
+
+    @functools.cached_property
+    def writes(self) -> set[int]:
+        return self.storages(Use.WRITES | Use.UPDATES)
+
+    @property
+    def reaches_other_memory(self) -> bool:
+        """Whether the kernel follows addresses that did not come as tensors."""
+        pairs = zip(self.arguments, self.compiled.uses, strict=True)
+        return bool(self.compiled.wild_uses) or any(
+            uses and isinstance(a, int) for a, uses in pairs
+        )
+
+    def coordinates(self, program: int) -> tuple[int, int, int]:
+        width, height, _ = self.launch.grid
+        return program % width, program // width % height, program // width // height
+
+    def finding(self, site: Site, kind: str, severity: Severity, **fields: Any) -> Finding:
+        return finding_at(self.launch, site, kind, severity, **fields)
+
+
+def finding_at(
+    launch: Launch, site: Site | None, kind: str, severity: Severity, **fields: Any
+) -> Finding:
+    """A finding on the line of `site`, or without one on the line of the launch."""
+    place, *callers = user_frames(site.frames) if site and site.frames else (launch.caller,)
+    return Finding(
+        kind=kind,
+        severity=severity,
+        kernel=launch.kernel.name,
+        file=place.file,
+        line=place.line,
+        column=place.column,
+        callers=tuple(callers),
+        launched_at=launch.caller,
+        config=launch.config,
+        **fields,
+    )
+
+
+def prepare(launch: Launch) -> Job:
+    return Job(launch, _executable(launch.kernel.ttir), tuple(_flatten(launch)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _executable(ttir: str) -> Executable:
+    return Executable(compile_kernel(ttir))
+
+
+def _flatten(launch: Launch) -> Iterator[Argument]:
+    for argument in launch.args:
+        match argument:
+            case Scalar():
+                yield argument.value
+            case Pointer():
+                yield argument
+            case Descriptor():
+                yield from (argument.base, *argument.shape, *argument.strides)
+                yield from (argument.pad_with_nan, argument.round_to_tf32)

@@ -1,0 +1,89 @@
+"""Traces an unwritten value in memory back to the line that first loaded it.
+
+The engine marks such a value with an origin: a number for one site of one kernel, as launched
+from one line. Marks outlive checks, so the numbers belong to the process.
+"""
+
+import bisect
+import threading
+from dataclasses import dataclass, field, replace
+
+from tilewright.capture.launch import Launch, Pointer
+from tilewright.check import phrases
+from tilewright.check.finding import Finding
+from tilewright.check.job import Job, finding_at
+from tilewright.cpu.compile import Compiled
+from tilewright.cpu.memory import MarkKind
+from tilewright.errors import UnsupportedError
+
+_MAX_ORIGIN = 2**29
+
+
+@dataclass(frozen=True)
+class _Source:
+    first: int  # the origin of site 0
+    launch: Launch  # without its arguments, which would keep their memory alive
+    compiled: Compiled
+    names: tuple[str | None, ...]  # of the parameters that are tensors
+    loads: dict[int, Finding] = field(default_factory=dict)  # the latest word on each origin
+
+
+_sources: list[_Source] = []
+_by_launch: dict[object, _Source] = {}
+_lock = threading.Lock()
+
+
+def first_origin(job: Job) -> int:
+    launch = job.launch
+    key = (launch.kernel.digest, launch.caller, launch.config)
+    with _lock:
+        if key not in _by_launch:
+            first = _sources[-1].first + len(_sources[-1].compiled.sites) if _sources else 1
+            if first + len(job.compiled.sites) > _MAX_ORIGIN:
+                raise UnsupportedError("too many different kernels for one process; split the run")
+            names = tuple(a.name if isinstance(a, Pointer) else None for a in job.arguments)
+            _by_launch[key] = _Source(first, replace(launch, args=()), job.compiled, names)
+            _sources.append(_by_launch[key])
+        return _by_launch[key].first
+
+
+def _source_of(origin: int) -> _Source:
+    return _sources[bisect.bisect_right(_sources, origin, key=lambda source: source.first) - 1]
+
+
+def remember(origin: int, load: Finding) -> None:
+    """Keeps what is known of a load whose unwritten value has been stored."""
+    _source_of(origin).loads[origin] = load
+
+
+def first_load(origin: int, later: Finding) -> Finding:
+    """`later`, a use of an unwritten value, moved to the load that the value began at."""
+    known = _source_of(origin).loads.get(origin)
+    if known is None:
+        return later
+    note = f"{later.kernel} loads it again at {later.file}:{later.line}, and then {later.notes[1]}"
+    return replace(known, severity=later.severity, notes=(*known.notes, note))
+
+
+def read_by_torch(op: str, kind: MarkKind, origin: int, elements: int) -> Finding:
+    source = _source_of(origin)
+    site = source.compiled.site(origin - source.first)
+    count = phrases.counted(elements, "element")
+    name = next((source.names[parameter] for parameter in site.parameters), None)
+    if kind == MarkKind.UNWRITTEN:
+        output = f"`{name}`" if name else "this output"
+        return finding_at(
+            source.launch,
+            site,
+            "uninitialized",
+            "warning",
+            message=f"torch reads {count} of {output} that no program wrote",
+            argument=name,
+            notes=(f"they are read by {op}; check the grid and the mask",),
+        )
+    load = source.loads.get(origin) or finding_at(
+        source.launch, site, "uninitialized", "error", message=f"{site.text} reads unwritten memory"
+    )
+    computed = kind == MarkKind.COMPUTED
+    note = f"{op} then reads {count} {'computed' if computed else 'copied'} from it"
+    return replace(load, severity="error" if computed else "warning", notes=(*load.notes, note))

@@ -1,0 +1,120 @@
+"""Runs a launch in several orders of its programs, and compares what each order leaves."""
+
+import bisect
+import ctypes
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from tilewright.capture.launch import Pointer
+from tilewright.check import phrases
+from tilewright.check.finding import Finding
+from tilewright.check.job import Job
+from tilewright.cpu.run import Settings
+
+_ORDERS = {1: "in reverse", 2: "in a scattered order", 3: "in another scattered order"}
+# How far reordered sums may move a float, in units of its precision, at the size of its tensor.
+_ROUNDING_UNITS = {8: 4096, 4: 512, 2: 16, 1: 2}  # by itemsize
+
+_Span = tuple[int, int]
+_Writes = dict[int, bytes]  # by address
+
+
+def shake(job: Job, settings: Settings, progress: Callable[[int], None]) -> Iterator[Finding]:
+    """Leaves memory as it was."""
+    written = {
+        order: _writes_of(job, replace(settings, order=order, undo=True), progress)
+        for order in (0, *_ORDERS)
+    }
+    for parameter, site in _first_writers(job).items():
+        tensor = job.tensor(parameter)
+        spans = tensor and _union(tensor, list(written.values()))
+        if not tensor or not spans:
+            continue
+        usual = _elements(tensor, spans, written[0])
+        for order, how in _ORDERS.items():
+            other = _elements(tensor, spans, written[order])
+            differing = _differing(usual, other)
+            if len(differing):
+                first = int(differing[0])
+                yield job.finding(
+                    job.compiled.site(site),
+                    "order-dependent",
+                    "error",
+                    message=f"the order of the programs decides "
+                    f"{phrases.counted(len(differing), 'element')} of `{tensor.name}`",
+                    argument=tensor.name,
+                    notes=(
+                        f"element {_index(tensor, spans, first)} of {phrases.tensor_type(tensor)} "
+                        f"is {usual[first].item()} when they run in order, "
+                        f"and {other[first].item()} {how}",
+                    ),
+                )
+                break
+
+
+def _writes_of(job: Job, settings: Settings, progress: Callable[[int], None]) -> _Writes:
+    writes: _Writes = {}
+
+    def keep(spans: list[_Span]) -> None:
+        writes.update((begin, ctypes.string_at(begin, end - begin)) for begin, end in spans)
+
+    job.executable.run(job.arguments, settings, progress, keep)
+    return writes
+
+
+def _first_writers(job: Job) -> dict[int, int]:
+    """For each parameter that the kernel writes through, the first site that does."""
+    writers: dict[int, int] = {}
+    for number in range(len(job.compiled.sites)):
+        site = job.compiled.site(number)
+        for parameter in site.parameters if site.name != "load" else ():
+            writers.setdefault(parameter, number)
+    return writers
+
+
+def _union(tensor: Pointer, runs: list[_Writes]) -> list[_Span]:
+    """The whole elements within the extent of `tensor` that any of the runs wrote."""
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+    )
+    low, high = tensor.address, tensor.address + (last + 1) * tensor.itemsize
+    spans: list[_Span] = []
+    for begin, end in sorted((at, at + len(data)) for run in runs for at, data in run.items()):
+        begin, end = max(begin, low), min(end, high)
+        if spans and begin <= spans[-1][1]:
+            spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
+        elif begin < end:
+            spans.append((begin, end))
+    return spans
+
+
+def _elements(tensor: Pointer, spans: list[_Span], writes: _Writes) -> torch.Tensor:
+    """What `spans` held after the run that made `writes`."""
+    images = [bytearray(ctypes.string_at(begin, end - begin)) for begin, end in spans]
+    for address, data in writes.items():
+        index = bisect.bisect_left(spans, (address + len(data),)) - 1
+        if index >= 0:
+            begin, end = max(address, spans[index][0]), min(address + len(data), spans[index][1])
+            at = begin - spans[index][0]
+            images[index][at : at + max(end - begin, 0)] = data[begin - address : end - address]
+    return torch.frombuffer(bytearray().join(images), dtype=getattr(torch, tensor.dtype))
+
+
+def _differing(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not a.is_floating_point():
+        return (a != b).nonzero().flatten()
+    tolerance = _ROUNDING_UNITS[a.itemsize] * torch.finfo(a.dtype).eps
+    a, b = a.double(), b.double()
+    size = float(a.nan_to_num(0, 0, 0).square().mean().sqrt())
+    return (~torch.isclose(a, b, tolerance, tolerance * size, equal_nan=True)).nonzero().flatten()
+
+
+def _index(tensor: Pointer, spans: list[_Span], position: int) -> int:
+    offset = position * tensor.itemsize
+    for begin, end in spans:
+        if offset < end - begin:
+            break
+        offset -= end - begin
+    return (begin + offset - tensor.address) // tensor.itemsize

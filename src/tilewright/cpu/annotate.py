@@ -1,0 +1,105 @@
+"""Decides, from a kernel's text, what the engine must watch for at each instruction."""
+
+from collections.abc import Sequence
+
+from tilewright.cpu.code import ACCESSES, COMBINERS, Flag, Instr, Reg, Use
+from tilewright.cpu.slices import Graph, steering_roots
+from tilewright.ir.types import I1, Pointer
+
+# Instructions whose result has an exact value if their operands have. Any other takes a wrapped
+# operand as it is: remainders, unsigned views, equality, `xor` and casts to float are how hashes
+# and random numbers, which wrap on purpose, come back into range.
+_CARRY_EXACT = COMBINERS | {
+    *("add", "sub", "mul", "shl", "shr", "div", "min", "max", "abs", "and", "or", "xor"),
+    *("lt", "le", "select", "resize", "advance", "addptr", "ptr_to_int", "int_to_ptr"),
+    *(
+        "move",
+        "repeat",
+        "broadcast",
+        "reshape",
+        "trans",
+        "cat",
+        "join",
+        "stride",
+        "gather",
+        "leave",
+    ),
+}
+_USES = {"load": Use.READS, "store": Use.WRITES, "atomic": Use.UPDATES}
+
+
+def mark_wraps(instrs: Sequence[Instr]) -> None:
+    """Flags the integer instructions whose wraps could change an address or a mask."""
+    graph = Graph(instrs)
+
+    def carries_exact(instr: Instr) -> bool:
+        match instr.name:
+            case "xor" | "resize":
+                return (instr.results[0].element == I1) == (instr.name == "xor")
+            case "and" if instr.results[0].element != I1:
+                constants = (graph.source(operand).bits for operand in instr.operands)
+                return all(bits is None or bits < 0 for bits in constants)
+            case "shr":  # after a left shift, it extends the sign of a field of bits
+                return all(w.name != "shl" for w in graph.writers.get(instr.operands[0], ()))
+        return instr.name in _CARRY_EXACT
+
+    guards = [i for i in instrs if i.name != "branch" or i.flags & Flag.TRACKED]
+    tracked = graph.slice(steering_roots(guards), carries_exact)
+    for instr in instrs:
+        if instr.name == "branch" and instr.combiner:
+            instr.flags &= ~Flag.TRACKED
+        elif not tracked.isdisjoint(instr.results) and carries_exact(instr):
+            instr.flags |= Flag.TRACKED
+
+
+def _loops(instrs: Sequence[Instr]) -> list[tuple[int, int]]:
+    """The first and last index of each loop."""
+    index = {instr: i for i, instr in enumerate(instrs)}
+    jumps = ((index[instr.target], i) for i, instr in enumerate(instrs) if instr.target)
+    return [(head, last) for head, last in jumps if head < last]
+
+
+def mark_accesses(instrs: Sequence[Instr]) -> dict[Instr, Use]:
+    """Flags the accesses that synchronise or may need a barrier, and says what each one does."""
+    steering = Graph(instrs).slice(steering_roots(instrs))
+    uses = {instr: _USES[instr.name] for instr in instrs if instr.name in ACCESSES}
+    steers = {instr for instr in uses if not steering.isdisjoint(instr.results)}
+    waits = any(instr.flags & (Flag.ATOMIC | Flag.VOLATILE) for instr in steers)
+    for instr in uses:
+        if instr in steers:
+            uses[instr] |= Use.STEERS
+            if instr.flags & Flag.VOLATILE:
+                instr.flags |= Flag.ACQUIRE
+        elif instr.flags & Flag.RELEASE or not waits:
+            # Atomics acquire by default, which would order all of a serial run. One whose result
+            # decides nothing counts only as an explicit acquire in a kernel that waits.
+            instr.flags &= ~Flag.ACQUIRE
+        if instr.flags & Flag.ACQUIRE:
+            uses[instr] |= Use.ACQUIRES
+
+    last_load = max((i for i, instr in enumerate(instrs) if instr.name == "load"), default=0)
+    for head, last in _loops(instrs):
+        if head < last_load < last:
+            last_load = last
+        polls = steers.intersection(instrs[head:last]) if instrs[last].name == "repeat" else ()
+        for instr in polls:
+            uses[instr] |= Use.POLLS
+            instrs[last].flags |= Flag.SPINS
+    for instr in instrs[:last_load]:
+        if instr.name == "store":
+            instr.flags |= Flag.UNFENCED
+    return uses
+
+
+def pointer_sources(graph: Graph, access: Instr) -> tuple[set[Reg], bool]:
+    """The registers that an access's pointers come from, and whether one is cast from an integer."""
+    found = graph.slice(
+        access.operands[:1],
+        lambda instr: (
+            instr.name != "int_to_ptr"
+            and any(isinstance(reg.element, Pointer) for reg in instr.results)
+        ),
+    )
+    pointers = {reg for reg in found if isinstance(reg.element, Pointer)}
+    wild = any(w.name == "int_to_ptr" for reg in pointers for w in graph.writers.get(reg, ()))
+    return pointers, wild

@@ -1,0 +1,93 @@
+"""Writes instructions as the text that the native engine reads."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilewright.cpu.code import COMBINERS, Instr, Reg, dtype_name
+from tilewright.cpu.slices import Graph
+
+# The operands whose own shape an instruction looks at. Any other may skip its broadcast.
+_SHAPED_OPERANDS = {
+    **dict.fromkeys(("load", "store", "atomic", "histogram", "assert"), 1),
+    **dict.fromkeys(("reshape", "trans", "cat", "join", "stride", "gather", "dot"), 3),
+    **dict.fromkeys((*COMBINERS, "print", "repeat"), 1 << 30),
+}
+
+
+def skip_broadcasts(instrs: Sequence[Instr]) -> None:
+    """Lets instructions read what was broadcast: the engine's values do not hold their shape."""
+    graph = Graph(instrs)
+    for instr in instrs:
+        kept = _SHAPED_OPERANDS.get(instr.name, 0)
+        instr.operands = instr.operands[:kept] + tuple(map(graph.source, instr.operands[kept:]))
+
+
+def _successors(instrs: Sequence[Instr], targets: Sequence[int | None]) -> list[tuple[int, ...]]:
+    following: list[tuple[int, ...]] = []
+    entered = 0
+    for index, (instr, target) in enumerate(zip(instrs, targets, strict=True)):
+        if instr.name in COMBINERS:
+            entered = index
+        if instr.name == "leave":  # a combiner runs many times
+            following.append((entered + 1, index + 1))
+        elif target is None or instr.name in COMBINERS:
+            following.append(() if instr.name == "return" else (index + 1,))
+        else:
+            following.append((target, index + 1) if instr.name == "branch" else (target,))
+    return following
+
+
+def _dying(
+    instrs: Sequence[Instr], targets: Sequence[int | None], numbers: dict[Reg, int]
+) -> list[list[int]]:
+    """The tiles that are not read again after each instruction. Freeing them keeps caches warm."""
+
+    def bits(regs: Iterable[Reg]) -> int:
+        return sum(1 << numbers[reg] for reg in set(regs) if reg.shape and reg.bits is None)
+
+    reads, writes = [bits(i.operands) for i in instrs], [bits(i.results) for i in instrs]
+    successors = _successors(instrs, targets)
+    live_in, live_out = [0] * len(instrs), [0] * len(instrs)
+    before = None
+    while before != live_in:
+        before = list(live_in)
+        for index in reversed(range(len(instrs))):
+            for successor in successors[index]:
+                live_out[index] |= live_in[successor]
+            live_in[index] = live_out[index] & ~writes[index] | reads[index]
+    return [
+        [
+            numbers[reg]
+            for reg in dict.fromkeys(instr.operands + instr.results)
+            if bits([reg]) & ~live and instr.name != "leave"
+        ]
+        for instr, live in zip(instrs, live_out, strict=True)
+    ]
+
+
+def _counted(items: Iterable[int]) -> str:
+    numbers = [int(item) for item in items]
+    return " ".join(map(str, [len(numbers), *numbers]))
+
+
+def assemble(parameters: Sequence[Reg], instrs: Sequence[Instr]) -> str:
+    """The registers, the parameters, and then one line for each instruction."""
+    places: dict[Instr, int] = {}
+    body: list[Instr] = []
+    for instr in instrs:
+        places[instr] = len(body)
+        if instr.name != "label":
+            body.append(instr)
+    targets = [places[instr.target] if instr.target else None for instr in body]
+    used = (*parameters, *(reg for instr in body for reg in instr.operands + instr.results))
+    numbers = {reg: number for number, reg in enumerate(dict.fromkeys(used))}
+    lines = [str(len(numbers))]
+    lines += (f"{dtype_name(reg.element)} {reg.bits or 0} {_counted(reg.shape)}" for reg in numbers)
+    lines.append(_counted(numbers[reg] for reg in parameters))
+    for instr, target, dying in zip(body, targets, _dying(body, targets, numbers), strict=True):
+        if target is not None:
+            instr = replace(instr, params=(target, *instr.params))
+        lists = (map(numbers.__getitem__, instr.results), map(numbers.__getitem__, instr.operands))
+        fields = " ".join(map(_counted, (*lists, dying, instr.params)))
+        lines.append(f"{instr.name} {instr.detail} {int(instr.flags)} {instr.site} {fields}")
+    return "\n".join(lines)

@@ -1,0 +1,92 @@
+"""The engine's instructions, before they are numbered and written out."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewright.ir import types
+from tilewright.ir.location import Frame
+from tilewright.ir.types import Number, Pointer, Shape
+
+Element = Number | Pointer
+
+# The engine's element types, in the order of its `DType`.
+DTYPES = ("i1", "i8", "i16", "i32", "i64", "ptr", "e4m3", "e5m2", "f16", "bf16", "f32", "f64")
+
+# The shape of a scalar inside a combiner, which runs on as many lanes at once as it is given.
+ANY_LANES: Shape = (0,)
+
+ACCESSES = frozenset({"load", "store", "atomic"})
+COMBINERS = frozenset({"reduce", "scan", "map"})
+
+
+def dtype_name(element: Element) -> str:
+    if isinstance(element, Pointer):
+        return "ptr"
+    return {types.E4M3: "e4m3", types.E5M2: "e5m2"}.get(element, element.name)
+
+
+class Flag(enum.IntFlag):
+    NONE = 0
+    TRACKED = 1 << 0  # keep the exact value if a signed integer wraps; on a branch, report it
+    VOLATILE = 1 << 1
+    ATOMIC = 1 << 2
+    ACQUIRE = 1 << 3
+    RELEASE = 1 << 4
+    ADDRESS_ONLY = 1 << 5  # check the access and move no data
+    UNFENCED = 1 << 6  # a load may follow this store
+    SPINS = 1 << 7  # this while loop is steered by memory
+    PER_LANE = 1 << 8  # this combiner branches, so it runs one lane at a time
+    TO_ZERO = 1 << 9  # round toward zero
+    UNUSED = 1 << 10  # nothing needs this load, so the GPU does not execute it
+
+
+class Use(enum.IntFlag):
+    """What a kernel may do through a pointer."""
+
+    NONE = 0
+    READS = 1
+    WRITES = 2
+    UPDATES = 4
+    POLLS = 8
+    ACQUIRES = 16
+    STEERS = 32  # what it loads reaches an address, a mask or a branch
+
+
+@dataclass(frozen=True, eq=False)
+class Reg:
+    """A register. Only those that join paths of control are written by several instructions."""
+
+    element: Element
+    shape: Shape
+    bits: int | None = None  # of a constant, as a lane holds them
+
+    @property
+    def number(self) -> Number:
+        assert isinstance(self.element, Number)
+        return self.element
+
+
+@dataclass(eq=False)
+class Instr:
+    name: str
+    results: tuple[Reg, ...] = ()
+    operands: tuple[Reg, ...] = ()
+    params: tuple[int, ...] = ()
+    flags: Flag = Flag.NONE
+    detail: str = "-"  # the operation of an atomic, a reduction or a scan
+    target: "Instr | None" = None  # where a jump goes; for a combiner, its `leave`
+    frames: tuple[Frame, ...] = ()
+    text: str = ""  # for people: an assertion's message, or what an access or a check is
+    combiner: "Instr | None" = None  # the instruction whose combiner this one is part of
+    site: int = -1
+
+
+@dataclass
+class Function:
+    """A whole kernel with its calls inlined."""
+
+    parameters: tuple[Reg, ...]
+    instrs: list[Instr]
+    # What `tl.multiple_of` and its kin say of a register: a value for each dimension.
+    hints: Mapping[Reg, Mapping[str, tuple[int, ...]]] = field(default_factory=dict)

@@ -1,0 +1,134 @@
+"""From a kernel's TTIR to what the engine loads, by way of the disk cache."""
+
+import functools
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright.cache import read_entry, write_entry
+from tilewright.cpu import annotate, slices
+from tilewright.cpu.assemble import assemble, skip_broadcasts
+from tilewright.cpu.code import ACCESSES, Flag, Instr, Reg, dtype_name
+from tilewright.cpu.lower.control import lower
+from tilewright.cpu.vectors import mark_vector_widths
+from tilewright.ir.location import Frame
+from tilewright.ir.parse import parse_module
+from tilewright.ir.types import Shape, size_bytes
+
+# Stands for the work of a loop, whose length is not known before it runs.
+_LOOP_TURNS = 32
+
+
+@dataclass(frozen=True)
+class Site:
+    """An instruction, as far as a person who reads a finding needs to know it."""
+
+    name: str
+    text: str
+    frames: tuple[Frame, ...]
+    shape: Shape
+    dtype: str
+    itemsize: int
+    masked: bool
+    unused: bool
+    parameters: list[int]  # those that an access's pointers may come from
+
+
+@dataclass(frozen=True)
+class Compiled:
+    text: str
+    addresses_text: str | None  # checks addresses and writes nothing; None if that cannot be done
+    dtypes: list[str]  # of the parameters, with each descriptor taken apart
+    uses: list[int]  # likewise
+    wild_uses: int  # through addresses that the kernel makes from integers
+    work: int  # roughly how many lanes one program computes
+    frames: list[list[list[Any]]]
+    sites: list[list[Any]]  # kept as JSON has them, since most launches need none
+
+    def site(self, number: int) -> Site:
+        name, text, frames, shape, *rest = self.sites[number]
+        return Site(name, text, tuple(Frame(*f) for f in self.frames[frames]), tuple(shape), *rest)
+
+
+def compile_kernel(ttir: str) -> Compiled:
+    key = hashlib.sha256(_compiler_version() + ttir.encode(errors="surrogateescape")).hexdigest()
+    if entry := read_entry(f"code/{key}"):
+        checksum, _, content = entry.partition(b"\n")
+        # The engine trusts its input, so a damaged entry must never reach it.
+        if checksum == hashlib.sha256(content).hexdigest().encode():
+            return Compiled(**json.loads(content))
+    compiled = _compile(ttir)
+    content = json.dumps(vars(compiled)).encode()
+    write_entry(f"code/{key}", hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+    return compiled
+
+
+@functools.cache
+def _compiler_version() -> bytes:
+    package = Path(__file__).parent
+    sources = sorted([*package.rglob("*.py"), *(package.parent / "ir").glob("*.py")])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
+
+
+def _compile(ttir: str) -> Compiled:
+    function = lower(parse_module(ttir))
+    parameters = function.parameters
+    mark_vector_widths(function)
+    skip_broadcasts(function.instrs)
+    instrs = slices.without_dead_code(function.instrs)
+    body = [instr for instr in instrs if instr.name != "label"]
+    for number, instr in enumerate(body):
+        instr.site = number
+    annotate.mark_wraps(instrs)
+    graph, uses, wild_uses = slices.Graph(instrs), [0] * len(parameters), 0
+    sources: dict[Instr, list[int]] = {}
+    for access, use in annotate.mark_accesses(instrs).items():
+        pointers, wild = annotate.pointer_sources(graph, access)
+        sources[access] = [i for i, parameter in enumerate(parameters) if parameter in pointers]
+        wild_uses |= use.value if wild else 0
+        for index in sources[access]:
+            uses[index] |= use.value
+    addresses = slices.addresses_only(instrs)
+    frames = {f: number for number, f in enumerate(dict.fromkeys(i.frames for i in body))}
+    loops = any(instr.name in ("advance", "repeat") for instr in body)
+    return Compiled(
+        text=assemble(parameters, instrs),
+        addresses_text=None if addresses is None else assemble(parameters, addresses),
+        dtypes=[dtype_name(reg.element) for reg in parameters],
+        uses=uses,
+        wild_uses=wild_uses,
+        work=sum(map(_lanes, body)) * (_LOOP_TURNS if loops else 1),
+        frames=[[list(asdict(frame).values()) for frame in chain] for chain in frames],
+        sites=[[*_describe(i, frames[i.frames]), sources.get(i, [])] for i in body],
+    )
+
+
+def _subject(instr: Instr) -> Reg | None:
+    """The register whose lanes an instruction's faults count."""
+    first = instr.name in (*ACCESSES, "assert", "print", "branch")
+    return next(iter(instr.operands if first else instr.results), None)
+
+
+def _lanes(instr: Instr) -> int:
+    subject = _subject(instr)
+    # An instruction costs as much as a few vectors, however small its tile.
+    return 32 + (math.prod(subject.shape) if subject else 0)
+
+
+def _describe(instr: Instr, frames: int) -> list[Any]:
+    subject = _subject(instr)
+    element = subject.element if subject else None
+    itemsize = size_bytes(getattr(element, "pointee", element)) if element else 0
+    return [
+        instr.name,
+        instr.text,
+        frames,
+        list(subject.shape) if subject else [],
+        dtype_name(element) if element else "",
+        itemsize,
+        instr.name in ACCESSES and instr.operands[1].bits != 1,
+        bool(instr.flags & Flag.UNUSED),
+    ]

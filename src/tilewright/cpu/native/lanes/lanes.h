@@ -1,0 +1,45 @@
+// The vector loops that do a program's arithmetic. They are compiled once for each instruction
+// set, and the best set that the processor has is chosen when the engine loads.
+#pragma once
+#include <cstdint>
+
+#include "tile/dtype.h"
+
+namespace tw {
+
+// `out[i] = f(in[0][i], in[1][i], ...)`. The output overlaps no input.
+using Kernel = void (*)(void* out, const void* const* in, int64_t count);
+
+// Combines the middle dimension of `in[outer][length][inner]`. A scan keeps every prefix.
+using Fold = void (*)(void* out, const void* in, int64_t outer, int64_t length, int64_t inner);
+
+// `out[m][n] = c[m][n] + a[m][k] * b[k][n]`, with room for `32 * k` lanes in `scratch`.
+using Dot = void (*)(void* out, const void* a, const void* b, const void* c, int64_t m, int64_t n,
+                     int64_t k, void* scratch);
+
+// Rounds, or wraps, lanes in place to the values that a narrow type can hold.
+using Round = void (*)(void* lanes, int64_t count);
+
+// Converts between lanes and memory. Bits survive the round trip, those of NaNs included.
+using Convert = void (*)(void* out, const void* in, int64_t count);
+
+// Lookups give null where there is no such loop, or none is needed.
+struct Lanes {
+  // `type` is the lane type of the last operand.
+  Kernel (*kernel)(const char* name, DType type);
+  Fold (*fold)(const char* name, DType type);
+  Fold (*scan)(const char* name, DType type);
+  Dot (*dot)(DType type);
+  Round (*round)(DType type, bool toward_zero);
+  Convert (*decode)(DType type);
+  Convert (*encode)(DType type);
+  // The least and greatest of `count` signed integers.
+  void (*bounds)(const void* in, int width, int64_t count, int64_t* out);
+};
+
+const Lanes& lanes();
+
+// CUDA's libdevice by symbol, such as `__nv_tanhf`.
+Kernel find_libdevice(const char* symbol);
+
+}  // namespace tw

@@ -1,0 +1,145 @@
+// Loops that combine many lanes into one: reductions, scans and matrix products.
+#pragma once
+#ifdef __FMA__
+#include <immintrin.h>
+#endif
+
+#include "lanes/apply.h"
+
+namespace tw {
+namespace {
+
+// Independent partial results fill the vector unit, and keep a float sum accurate.
+template <class T, T (*combine)(T, T), int ways>
+T fold_row(const T* __restrict row, int64_t length) {
+  if constexpr (ways == 1) {
+    T total = row[0];
+    for (int64_t i = 1; i < length; i++) total = combine(total, row[i]);
+    return total;
+  } else {
+    if (length % ways) return fold_row<T, combine, ways / 2>(row, length);
+    T partial[ways];
+    for (int j = 0; j < ways; j++) partial[j] = row[j];
+    for (int64_t i = ways; i < length; i += ways)
+#pragma GCC unroll 1
+      for (int j = 0; j < ways; j++) partial[j] = combine(partial[j], row[i + j]);
+    return fold_row<T, combine, ways / 2>(partial, ways);
+  }
+}
+
+template <class T, T (*combine)(T, T)>
+void fold(void* out, const void* in, int64_t outer, int64_t length, int64_t inner) {
+  T* __restrict to = static_cast<T*>(out);
+  const T* __restrict from = static_cast<const T*>(in);
+  for (int64_t o = 0; o < outer; o++, to += inner, from += length * inner) {
+    if (inner == 1) {
+      *to = fold_row<T, combine, 32>(from, length);
+      continue;
+    }
+    for (int64_t j = 0; j < inner; j++) to[j] = from[j];
+    for (int64_t i = 1; i < length; i++)
+      for (int64_t j = 0; j < inner; j++) to[j] = combine(to[j], from[i * inner + j]);
+  }
+}
+
+// A running sum loses more than the GPU's tree does, so `Total` may be wider than `T`.
+template <class T, class Total>
+void running_sum(void* out, const void* in, int64_t outer, int64_t length, int64_t inner) {
+  constexpr int64_t kColumns = 64;
+  for (int64_t o = 0; o < outer; o++) {
+    for (int64_t column = 0; column < inner; column += kColumns) {
+      const int64_t width = inner - column < kColumns ? inner - column : kColumns;
+      T* __restrict to = static_cast<T*>(out) + o * length * inner + column;
+      const T* __restrict from = static_cast<const T*>(in) + o * length * inner + column;
+      Total total[kColumns];
+      for (int64_t j = 0; j < width; j++) total[j] = to[j] = from[j];
+      for (int64_t i = 1; i < length; i++)
+        for (int64_t j = 0; j < width; j++) to[i * inner + j] = total[j] += from[i * inner + j];
+    }
+  }
+}
+
+template <class T>
+void bounds_of(const T* __restrict in, int64_t count, int64_t* out) {
+  T low = in[0], high = in[0];
+  for (int64_t i = 0; i < count; i++) {
+    low = in[i] < low ? in[i] : low;
+    high = in[i] > high ? in[i] : high;
+  }
+  out[0] = low;
+  out[1] = high;
+}
+
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+struct Product {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
+  static constexpr int64_t kLanes = kVectorBytes / sizeof(T), kColumns = 2 * kLanes;
+
+  static Vector multiply_add(T a, Vector b, Vector c) {
+#ifdef __FMA__
+    const Vector spread = a - Vector{};
+    if constexpr (__is_same(T, float)) return _mm256_fmadd_ps(spread, b, c);
+    if constexpr (__is_same(T, double)) return _mm256_fmadd_pd(spread, b, c);
+#endif
+    return a * b + c;
+  }
+
+  // Six rows of two vectors leave, of sixteen registers, just enough for the operands.
+  template <int rows>
+  static void block(T* out, const T* a, const Vector* panel, const T* c, int64_t n, int64_t k) {
+    Vector left[rows], right[rows];
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; r++) {
+      left[r] = *reinterpret_cast<const Vector*>(c + r * n);
+      right[r] = *reinterpret_cast<const Vector*>(c + r * n + kLanes);
+    }
+    for (int64_t i = 0; i < k; i++) {
+#pragma GCC unroll 6
+      for (int r = 0; r < rows; r++) {
+        left[r] = multiply_add(a[r * k + i], panel[2 * i], left[r]);
+        right[r] = multiply_add(a[r * k + i], panel[2 * i + 1], right[r]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; r++) {
+      *reinterpret_cast<Vector*>(out + r * n) = left[r];
+      *reinterpret_cast<Vector*>(out + r * n + kLanes) = right[r];
+    }
+  }
+
+  static void run(void* result, const void* left, const void* right, const void* addend, int64_t m,
+                  int64_t n, int64_t k, void* scratch) {
+    T* out = static_cast<T*>(result);
+    const T *a = static_cast<const T*>(left), *b = static_cast<const T*>(right);
+    const T* c = static_cast<const T*>(addend);
+    Vector* panel = static_cast<Vector*>(scratch);
+    int64_t column = 0;
+    for (; column + kColumns <= n; column += kColumns) {
+      // Rows of `b` lie a power of two apart, and would fight over a few sets of the cache.
+      for (int64_t i = 0; i < k; i++)
+        __builtin_memcpy(panel + 2 * i, b + i * n + column, 2 * kVectorBytes);
+      for (int64_t row = 0; row < m;) {
+        const int64_t rest = m - row, at = row * n + column;
+        const int rows = rest >= 6 && rest != 8 ? 6 : rest >= 4 ? 4 : 1;
+        (rows == 6   ? block<6>
+         : rows == 4 ? block<4>
+                     : block<1>)(out + at, a + row * k, panel, c + at, n, k);
+        row += rows;
+      }
+    }
+    for (int64_t row = 0; row < m && column < n; row++) {
+      for (int64_t j = column; j < n; j++) out[row * n + j] = c[row * n + j];
+      for (int64_t i = 0; i < k; i++)
+        for (int64_t j = column; j < n; j++) out[row * n + j] += a[row * k + i] * b[i * n + j];
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tw

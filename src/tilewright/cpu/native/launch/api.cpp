@@ -1,0 +1,139 @@
+// The engine's C interface. A launch runs on threads of its own, so that the caller can show
+// progress and be interrupted.
+#include <cfenv>
+#include <cstring>
+#include <future>
+#include <sstream>
+
+#include "export.h"
+#include "launch/launch.h"
+
+namespace tw {
+namespace {
+
+struct Job {
+  Launch launch;
+  std::future<void> outcome;
+  std::string text;
+};
+
+void write_fault(std::ostream& out, const Fault& f) {
+  out << R"({"reason":")" << kReasonNames[int(f.reason)] << R"(","sink":")"
+      << kSinkNames[int(f.sink)] << '"';
+  const Region* region = f.region;
+  const std::pair<const char*, int64_t> fields[] = {
+      {"site", f.site},
+      {"other_site", f.other_site},
+      {"sink_site", f.sink_site},
+      {"detail", f.detail},
+      {"program", f.program},
+      {"other_program", f.other_program},
+      {"programs", f.programs},
+      {"lanes", f.lanes},
+      {"first_lane", f.first_lane},
+      {"last_lane", f.last_lane},
+      {"first_address", f.first_address},
+      {"last_address", f.last_address},
+      {"argument", region ? region->argument : -1},
+      {"storage_address", region ? region->storage->address : 0},
+      {"storage_bytes", region ? region->storage->size_bytes : 0},
+  };
+  for (const auto& [name, value] : fields) out << ",\"" << name << "\":" << value;
+  out << '}';
+}
+
+}  // namespace
+
+// Returns null, and the site, if an instruction is not supported.
+TW_EXPORT Code* tw_load(const char* text, int32_t* unsupported_site) {
+  try {
+    return new Code(text);
+  } catch (const Unsupported& error) {
+    *unsupported_site = error.site;
+    return nullptr;
+  }
+}
+
+TW_EXPORT void tw_unload(Code* code) { delete code; }
+
+// `words` holds the settings, and then for each parameter its bits, its uses and its rank, which
+// is -1 unless a tensor follows: storage address, storage bytes, itemsize, sizes, strides.
+TW_EXPORT Job* tw_start(const Code* code, const int64_t* words) try {
+  Settings settings;
+  memcpy(&settings, words, sizeof settings);
+  words += sizeof settings / sizeof *words;
+  std::unique_ptr<Job> job(new Job{Launch(*code, settings)});
+  for (size_t i = 0; i < code->parameters.size(); i++) {
+    const int64_t bits = *words++, uses = *words++, rank = *words++;
+    Tensor tensor;
+    if (rank >= 0) {
+      tensor = {words[0], words[1], words[2]};
+      words += 3;
+      for (int64_t d = 0; d < rank; d++)
+        tensor.dims.push_back({words[d], words[rank + d] * tensor.itemsize});
+      words += 2 * rank;
+    }
+    job->launch.add_argument(bits, uses, rank < 0 ? nullptr : &tensor);
+  }
+  job->outcome = std::async(std::launch::async, [&launch = job->launch] {
+    fesetenv(FE_DFL_ENV);  // the caller may have told the processor to flush subnormals
+    try {
+      launch.run();
+    } catch (const std::exception&) {  // no memory, or no more threads
+      launch.out_of_memory = true;
+    }
+  });
+  return job.release();
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+// Returns -1 once the launch is over, and until then how many programs have finished.
+TW_EXPORT int64_t tw_wait(Job* job, int64_t milliseconds) {
+  const auto state = job->outcome.wait_for(std::chrono::milliseconds(milliseconds));
+  return state == std::future_status::ready ? -1 : job->launch.done.load();
+}
+
+// JSON, valid until the next call. Printed lanes hold only the characters of numbers.
+TW_EXPORT const char* tw_result(Job* job) {
+  const Launch& launch = job->launch;
+  std::ostringstream out;
+  out << R"({"out_of_memory":)" << launch.out_of_memory << R"(,"print_cut":)" << launch.print_cut()
+      << R"(,"faults":[)";
+  const char* comma = "";
+  for (const auto& [key, fault] : launch.faults)
+    write_fault(out << std::exchange(comma, ","), fault);
+  out << R"(],"printed":[)";
+  comma = "";
+  for (const auto& [program, line] : launch.printed) {
+    out << std::exchange(comma, ",") << '[' << program << ',' << line.site << ',' << line.operand
+        << ",[";
+    for (int d = 0; line.shape && d < line.shape->rank; d++)
+      out << (d ? "," : "") << line.shape->size[d];
+    out << "],\"" << line.lanes << "\"]";
+  }
+  out << "]}";
+  return (job->text = out.str()).c_str();
+}
+
+// JSON: ranges of addresses that hold all that an undoable launch wrote.
+TW_EXPORT const char* tw_changed(Job* job) {
+  std::ostringstream out;
+  const char* comma = "";
+  for (const Storage& storage : job->launch.storages)
+    storage.each_changed([&](int64_t begin, int64_t end) {
+      out << std::exchange(comma, ",") << '[' << storage.address + begin << ','
+          << storage.address + end << ']';
+    });
+  return (job->text = '[' + out.str() + ']').c_str();
+}
+
+// Stops the launch if it is still running.
+TW_EXPORT void tw_finish(Job* job, int undo) {
+  if (tw_wait(job, 0) >= 0) job->launch.stop();
+  job->outcome.wait();
+  if (undo) job->launch.undo();
+  delete job;
+}
+
+}  // namespace tw

@@ -1,0 +1,179 @@
+#include "launch/launch.h"
+
+#include <numeric>
+#include <thread>
+
+namespace tw {
+namespace {
+
+constexpr int64_t kMaxPrintedBytes = 4 << 20;
+
+bool may_conflict(uint32_t uses) { return uses & kWrites || (uses & kUpdates && uses & kReads); }
+
+bool may_wait(uint32_t uses) { return uses & kPolls && uses & (kWrites | kUpdates); }
+
+}  // namespace
+
+Launch::Launch(const Code& code, const Settings& settings)
+    : code(code),
+      settings(settings),
+      total(settings.grid[0] * settings.grid[1] * settings.grid[2]) {
+  if (settings.order < 2) return;
+  // Near a golden section of the grid, so that neighbours in time are far apart.
+  order_stride_ = total * 0.382 + settings.order;
+  while (std::gcd(order_stride_, total) != 1) order_stride_++;
+}
+
+int64_t Launch::program_at(int64_t position) const {
+  if (settings.order < 2) return settings.order ? total - 1 - position : position;
+  return (Wide(position) * order_stride_ + total / settings.order) % total;
+}
+
+Storage& Launch::storage_at(int64_t address, int64_t bytes,
+                            std::shared_ptr<Allocation> allocation) {
+  Storage*& known = storage_by_address_[address];
+  if (known && known->size_bytes == bytes) return *known;
+  known = &storages.emplace_back(address, bytes, std::move(allocation));
+  known->uses = settings.wild_uses;
+  if (running_) prepare(*known);
+  return *known;
+}
+
+void Launch::add_argument(int64_t bits, uint32_t uses, const Tensor* tensor) {
+  Region* region = nullptr;
+  if (tensor) {
+    std::unique_lock guard(ledger_lock());
+    auto allocation = find_allocation(tensor->storage_address);
+    guard.unlock();
+    Storage& storage = storage_at(tensor->storage_address, tensor->storage_bytes, allocation);
+    const View view(bits, tensor->itemsize, tensor->dims);
+    region = &regions_.emplace_back(Region{&storage, view, bits, int(arguments.size())});
+  } else if (code.registers[code.parameters[arguments.size()]].type == DType::ptr) {
+    region = region_holding(bits);
+  }
+  if (region) region->storage->uses |= uses;
+  arguments.push_back({bits, region});
+}
+
+Region* Launch::region_holding(int64_t address) {
+  std::unique_lock ledger(ledger_lock());
+  const auto allocation = find_allocation(address);
+  ledger.unlock();
+  const std::lock_guard guard(lock_);
+  Storage* storage = nullptr;
+  if (allocation) storage = &storage_at(allocation->address, allocation->size_bytes, allocation);
+  for (const Argument& argument : arguments)
+    if (!storage && argument.region && argument.region->storage->holds(address, 1))
+      storage = argument.region->storage;
+  if (!storage) return nullptr;
+  Region*& region = whole_regions_[storage];
+  if (!region) {
+    const View all(storage->address, storage->size_bytes, {});
+    region = &regions_.emplace_back(Region{storage, all, storage->address, -1});
+  }
+  return region;
+}
+
+bool Launch::in_some_view(int64_t address, int64_t bytes) const {
+  return std::ranges::any_of(arguments, [&](const Argument& argument) {
+    return argument.region && argument.region->view.contains(address, bytes);
+  });
+}
+
+void Launch::prepare(Storage& storage) {
+  if (total > 1 && may_conflict(storage.uses))
+    storage.footprint = std::make_unique<Storage::Footprint>(storage.size_bytes);
+  // Memory that is only written ends the same when the launch runs again.
+  const bool feeds_back = storage.uses & (kReads | kUpdates);
+  if (storage.changes() && (settings.undoable || (may_race_ && feeds_back)))
+    storage.keep_old_bytes();
+}
+
+void Launch::run() {
+  may_race_ = may_conflict(settings.wild_uses);
+  cooperative = may_wait(settings.wild_uses);
+  for (const Storage& storage : storages) {
+    may_race_ |= may_conflict(storage.uses);
+    cooperative |= may_wait(storage.uses);
+  }
+  may_race_ &= total > 1;
+  for (Storage& storage : storages) prepare(storage);
+  running_ = true;
+
+  run_pass(Pass::footprints);
+  if (contested_ && !stopped) {
+    history = std::make_unique<History>();
+    run_pass(Pass::history);
+    if (history->has_racy_reads() && !stopped) run_pass(Pass::racy_reads);
+  }
+  if (all_forgiven_ || stopped)
+    for (Storage& storage : storages) storage.forgiven = true;
+}
+
+void Launch::run_pass(Pass which) {
+  if (which != Pass::footprints) {
+    undo();
+    std::erase_if(faults,
+                  [](const auto& entry) { return entry.second.reason != Reason::racy_write; });
+    printed.clear();
+    printed_bytes_ = 0;
+    last_printing_ = INT64_MAX;
+  }
+  pass = which;
+  done = next_position_ = 0;
+  workers_.assign(which == Pass::footprints && !cooperative ? settings.threads : 1, {});
+  if (cooperative) return take_turns();
+  std::vector<std::jthread> helpers;
+  for (size_t worker = 1; worker < workers_.size(); worker++)
+    helpers.emplace_back(&Launch::work, this, worker);
+  work(0);
+}
+
+void Launch::undo() {
+  all_forgiven_ = false;
+  for (Storage& storage : storages) storage.undo();
+}
+
+void Launch::stop() {
+  const std::lock_guard guard(lock_);
+  stopped = true;
+  turn_passed_.notify_all();
+}
+
+void Launch::retire(Program& program) {
+  if (!program.footprint.empty()) {
+    // Held for a few dozen nanoseconds, which is too short to be worth sleeping on.
+    for (int tries = 0; committing_.test_and_set(std::memory_order_acquire); tries++)
+      if (tries > 200) std::this_thread::yield();
+    const std::unique_ptr<std::atomic_flag, void (*)(std::atomic_flag*)> release(
+        &committing_, [](std::atomic_flag* flag) { flag->clear(std::memory_order_release); });
+    if (program.footprint.commit()) contested_ = true;
+  }
+  if (pass == Pass::history) history->order.finish(program.id);
+  if (program.faults.empty()) return;
+  const std::lock_guard guard(lock_);
+  for (Fault& fault : program.faults) {
+    const auto [known, is_new] = faults.emplace(fault.key(), fault);
+    if (is_new) continue;
+    fault.programs = ++known->second.programs;
+    if (fault.program < known->second.program) known->second = fault;
+  }
+  program.faults.clear();
+}
+
+// Keeps the output of the first programs, whichever threads ran them.
+void Launch::print(Printed line) {
+  const std::lock_guard guard(lock_);
+  if (!can_print(line.program)) return;
+  auto cost = [](const Printed& entry) { return int64_t(entry.lanes.size()) + 16; };
+  printed_bytes_ += cost(line);
+  printed.emplace(line.program, std::move(line));
+  while (printed_bytes_ > kMaxPrintedBytes) {
+    const auto last = std::prev(printed.end());
+    last_printing_ = last->first - 1;
+    printed_bytes_ -= cost(last->second);
+    printed.erase(last);
+  }
+}
+
+}  // namespace tw

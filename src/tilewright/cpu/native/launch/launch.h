@@ -1,0 +1,107 @@
+// One run of a kernel over its grid.
+//
+// The outcome is always that of running the programs one after another, however many threads
+// there are: atomics wait for their turn, and a launch in which two programs touch the same byte
+// is undone and run again on one thread.
+#pragma once
+#include <condition_variable>
+#include <deque>
+#include <unordered_map>
+
+#include "races/history.h"
+#include "vm/program.h"
+
+namespace tw {
+
+// As Python's `Settings` packs it.
+struct Settings {
+  int64_t grid[3];
+  int64_t threads;
+  int64_t resident;      // how many programs the GPU can keep alive at once
+  int64_t max_steps;     // loop turns in one program
+  int64_t origin;        // the number that marks give to site 0
+  int64_t order;         // 0 runs the programs in order, 1 in reverse, and others scatter them
+  int64_t undoable;      // keep what `undo` needs
+  int64_t watch_finite;  // look for the first NaN or infinity
+  int64_t per_lane;      // take no shortcut, so that tests can check the shortcuts
+  int64_t wild_uses;     // what the kernel does through addresses that it makes from integers
+};
+
+struct Tensor {
+  int64_t storage_address, storage_bytes, itemsize;
+  std::vector<View::Dim> dims;
+};
+
+enum class Pass {
+  footprints,  // on all threads: does any byte have two programs?
+  history,     // if so: which accesses to those bytes are unordered?
+  racy_reads,  // if reads are among them: are their values used?
+};
+
+class Launch {
+ public:
+  Launch(const Code& code, const Settings& settings);
+  // `tensor` is null for a number, and for an address that was passed as one.
+  void add_argument(int64_t bits, uint32_t uses, const Tensor* tensor);
+  void run();
+  void stop();
+  void undo();
+
+  // For programs.
+  Region* region_holding(int64_t address);
+  bool in_some_view(int64_t address, int64_t bytes) const;
+  void wait_for_turn(int worker);
+  void forgive_all() { all_forgiven_ = true; }
+  bool can_print(int64_t program) const { return program <= last_printing_; }
+  void print(Printed line);
+
+  struct Argument {
+    int64_t bits;
+    Region* region;
+  };
+  const Code& code;
+  const Settings settings;
+  const int64_t total;
+  std::vector<Argument> arguments;
+  std::deque<Storage> storages;
+  Pass pass = Pass::footprints;
+  std::unique_ptr<History> history;
+  bool cooperative = false;  // programs may wait for each other, so they take turns on one thread
+  int64_t changes = 0;       // writes so far that changed memory which such programs poll
+  std::atomic<bool> stopped = false, out_of_memory = false;
+  std::atomic<int64_t> done = 0;
+
+  std::map<decltype(Fault().key()), Fault> faults;
+  std::multimap<int64_t, Printed> printed;  // by program
+  bool print_cut() const { return last_printing_ < total; }
+
+ private:
+  Storage& storage_at(int64_t address, int64_t bytes, std::shared_ptr<Allocation> allocation);
+  void prepare(Storage& storage);
+  void run_pass(Pass which);
+  void work(int worker);
+  void take_turns();
+  int64_t program_at(int64_t position) const;
+  void retire(Program& program);
+
+  std::deque<Region> regions_;
+  std::unordered_map<int64_t, Storage*> storage_by_address_;
+  std::unordered_map<const Storage*, Region*> whole_regions_;
+  bool running_ = false, may_race_ = false, contested_ = false;
+  std::atomic<bool> all_forgiven_ = false;
+  int64_t order_stride_ = 1;
+
+  std::mutex lock_;  // guards the tables above, the results, and the hand-out of programs
+  std::condition_variable turn_passed_;
+  int64_t next_position_ = 0;
+  struct alignas(64) Worker {
+    int64_t position = INT64_MAX;  // where its current batch of programs begins
+    bool has_turn = false;
+  };
+  std::vector<Worker> workers_;
+  std::atomic_flag committing_;
+  std::atomic<int64_t> last_printing_ = INT64_MAX;
+  int64_t printed_bytes_ = 0;
+};
+
+}  // namespace tw

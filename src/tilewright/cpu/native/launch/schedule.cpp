@@ -1,0 +1,102 @@
+// The two ways in which a launch hands out its programs.
+#include <chrono>
+
+#include "launch/launch.h"
+
+namespace tw {
+
+// Programs that never wait: threads take batches that last about a tenth of a millisecond.
+void Launch::work(int worker) try {
+  using Time = std::chrono::steady_clock;
+  Program program(*this, worker);
+  for (int64_t batch = 1;;) {
+    std::unique_lock guard(lock_);
+    const int64_t first = next_position_;
+    const int64_t last = next_position_ = std::min(total, first + batch);
+    workers_[worker] = {first < last ? first : INT64_MAX};
+    guard.unlock();
+    turn_passed_.notify_all();
+    if (first == last) return;
+    const auto began = Time::now();
+    for (int64_t position = first; position < last; position++) {
+      if (stopped.load(std::memory_order_relaxed)) return;
+      program.start(program_at(position));
+      try {
+        program.resume();
+      } catch (const Stopped&) {
+        // An earlier program might hang too, and then it is the one to report.
+        wait_for_turn(worker);
+        retire(program);
+        return stop();
+      }
+      retire(program);
+    }
+    done += last - first;
+    const bool brief = Time::now() - began < std::chrono::microseconds(100);
+    batch = brief ? batch * 2 : std::max<int64_t>(batch / 2, 1);
+  }
+} catch (const Stopped&) {
+} catch (const std::bad_alloc&) {
+  out_of_memory = true;
+  stop();
+}
+
+void Launch::wait_for_turn(int worker) {
+  Worker& me = workers_[worker];
+  if (me.has_turn || workers_.size() == 1) return;
+  std::unique_lock guard(lock_);
+  turn_passed_.wait(guard, [&] {
+    return stopped || std::ranges::min(workers_, {}, &Worker::position).position == me.position;
+  });
+  if (stopped) throw Stopped{};
+  me.has_turn = true;
+}
+
+// Programs that may wait for each other: one thread resumes each in turn. As on the GPU, only so
+// many are alive at once, and a waiting one keeps its place.
+void Launch::take_turns() {
+  constexpr size_t kAlwaysAlive = 4;  // so that a queue of work is shared out, and races show
+  using Status = Program::Status;
+  std::deque<std::unique_ptr<Program>> alive;
+  std::unique_ptr<Program> current;
+  size_t stuck = 0;  // turns in a row that ended stuck
+  int64_t idle = 0;  // turns since a program finished or changed what others poll
+  bool starved = false;
+  try {
+    while (!stopped) {
+      const bool room = next_position_ < total && int64_t(alive.size()) < settings.resident;
+      starved |= idle >= int64_t(alive.size()) && !alive.empty();
+      if (room && (starved || alive.size() < kAlwaysAlive)) {
+        if (!current) current = std::make_unique<Program>(*this, 0);
+        current->start(program_at(next_position_++));
+      } else if (alive.empty()) {
+        return;
+      } else if (stuck >= alive.size() || idle > settings.max_steps) {
+        const Reason reason = stuck >= alive.size() ? Reason::deadlock : Reason::step_limit;
+        for (const auto& program : alive)
+          program->report({reason, program->waiting_at->site, -1, nullptr, total - next_position_});
+        break;
+      } else {
+        current = std::move(alive.front());
+        alive.pop_front();
+      }
+      const int64_t before = changes;
+      const Status status = current->resume();
+      stuck = status == Status::stuck ? stuck + 1 : 0;
+      idle = status == Status::finished || changes != before ? 0 : idle + 1;
+      if (status != Status::finished) {
+        alive.push_back(std::move(current));
+        continue;
+      }
+      starved = false;
+      retire(*current);
+      done++;
+    }
+  } catch (const Stopped&) {
+    retire(*current);
+  }
+  for (const auto& program : alive) retire(*program);
+  stop();
+}
+
+}  // namespace tw

@@ -1,0 +1,69 @@
+// The live allocations of device memory, and which of their bytes hold unwritten values.
+#pragma once
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "memory/bitmap.h"
+#include "memory/intervals.h"
+
+namespace tw {
+
+// Zero for a written byte. Otherwise the two lowest bits say how the byte came by its unwritten
+// value, and the rest are the origin: a number that the caller gave to one site of one kernel.
+using Mark = int32_t;
+
+enum MarkKind {
+  kUnwritten = 1,  // the origin, if any, is a store that wrote other parts of the allocation
+  kCopied = 2,     // the origin is the first load of the unwritten memory
+  kComputed = 3,   // likewise, and arithmetic has been done since
+};
+
+constexpr Mark make_mark(MarkKind kind, int32_t origin) { return origin << 2 | kind; }
+constexpr MarkKind kind_of(Mark mark) { return MarkKind(mark & 3); }
+constexpr int32_t origin_of(Mark mark) { return mark >> 2; }
+
+// Offsets count bytes from `address`. Threads may set and visit marks at the same time.
+class Allocation {
+ public:
+  struct Marks {
+    Bitmap marked;
+    Intervals<Mark> labels;  // for the marked bytes that are more than plainly unwritten
+    int32_t last_store = 0;
+  };
+
+  Allocation(int64_t address, int64_t size_bytes, bool written);
+
+  void set(int64_t begin, int64_t end, Mark mark);
+  void visit(int64_t begin, int64_t end, const std::function<void(int64_t, int64_t, Mark)>& action);
+  bool any(int64_t begin, int64_t end) const {
+    return maybe_marked_ && marks_.marked.any(begin, end);
+  }
+  bool has_marks();
+  void note_store(int32_t origin) { marks_.last_store = origin; }
+
+  // For use between passes of a launch, with the ledger's lock held.
+  const Marks& save() const { return marks_; }
+  void restore(const Marks& saved);
+  void shrink() { marks_.marked.shrink(); }
+
+  const int64_t address, size_bytes;
+  std::atomic<int> watched = 0;  // the kinds of tw_access, one bit each, that must be announced
+
+ private:
+  Marks marks_;
+  std::mutex label_lock_;
+  std::atomic<bool> maybe_marked_;
+  std::atomic<int64_t> clean_prefix_ = 0;  // no byte before this one is marked
+};
+
+// Guards the table of allocations, and their marks while torch uses them.
+std::mutex& ledger_lock();
+
+// The allocation that holds `address`, or null. The caller holds the ledger's lock.
+std::shared_ptr<Allocation> find_allocation(int64_t address);
+
+void add_allocation(int64_t address, int64_t size_bytes, bool written);
+void remove_allocation(int64_t address);
+
+}  // namespace tw

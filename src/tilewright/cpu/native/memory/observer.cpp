@@ -1,0 +1,202 @@
+// Keeps the ledger in step with what torch does to device memory.
+#include "observer.h"
+
+#include <vector>
+
+#include "export.h"
+#include "memory/ledger.h"
+
+namespace tw {
+namespace {
+
+// Both are called with no lock held, since they run Python.
+std::atomic<void (*)(const char* op, Mark mark, int64_t elements)> on_marked_read;
+std::atomic<void (*)(int64_t address, int access)> on_watched_use;
+
+// A place in an allocation, for use under the ledger's lock. Ranges are clipped to the allocation.
+struct Place {
+  explicit Place(const void* data) : allocation(find_allocation(int64_t(data))) {
+    if (allocation) offset = int64_t(data) - allocation->address;
+  }
+  bool marked() const { return allocation && allocation->has_marks(); }
+  // The index of the last element in the allocation, counting from the one at `offset`.
+  int64_t last(int64_t itemsize) const { return (allocation->size_bytes - offset - 1) / itemsize; }
+  void set(int64_t at, int64_t bytes, Mark mark) const {
+    allocation->set(offset + at, std::min(offset + at + bytes, allocation->size_bytes), mark);
+  }
+  // Calls `action(first, last, mark)` for marked elements [first, last) of a contiguous run.
+  template <class Action>
+  void visit(int64_t at, int64_t count, int64_t itemsize, Action action) const {
+    const int64_t begin = offset + at;
+    const int64_t end = std::min(begin + count * itemsize, allocation->size_bytes);
+    if (!allocation->any(begin, end)) return;
+    allocation->visit(begin, end, [&](int64_t from, int64_t to, Mark mark) {
+      action((from - begin) / itemsize, (to - begin + itemsize - 1) / itemsize, mark);
+    });
+  }
+
+  std::shared_ptr<Allocation> allocation;
+  int64_t offset = 0;
+};
+
+// Calls `action(offset in a, offset in b, count)` for runs that are contiguous in both views.
+template <class Action>
+void each_run(const tw_view& a, const tw_view& b, Action action) {
+  struct Dim {
+    int64_t size, a_stride, b_stride, index = 0;
+  };
+  std::vector<Dim> dims;
+  for (int64_t d = 0; d < a.ndim; d++) {
+    if (!a.sizes[d]) return;
+    if (a.sizes[d] > 1 && (a.strides[d] || b.strides[d]))
+      dims.push_back({a.sizes[d], a.strides[d], b.strides[d]});
+  }
+  std::sort(dims.begin(), dims.end(), [](auto& x, auto& y) { return x.a_stride < y.a_stride; });
+  int64_t count = 1, in_a = 0, in_b = 0;
+  auto outer = dims.begin();
+  while (outer != dims.end() && outer->a_stride == count && outer->b_stride == count)
+    count *= outer++->size;
+  for (auto dim = outer;;) {
+    action(in_a * a.itemsize, in_b * b.itemsize, count);
+    for (dim = outer; dim != dims.end(); ++dim) {
+      in_a += dim->a_stride, in_b += dim->b_stride;
+      if (++dim->index < dim->size) break;
+      in_a -= dim->a_stride * dim->size, in_b -= dim->b_stride * dim->size, dim->index = 0;
+    }
+    if (dim == dims.end()) return;
+  }
+}
+
+void announce(const char* op, const std::map<Mark, int64_t>& elements) {
+  for (const auto& [mark, count] : elements)
+    if (auto listener = on_marked_read.load(); listener && origin_of(mark))
+      listener(op, mark, count);
+}
+
+int prepare(const void* data, tw_access access) {
+  std::unique_lock guard(ledger_lock());
+  const Place storage(data);
+  if (!storage.allocation) return 0;
+  if (auto listener = on_watched_use.load();
+      listener && storage.allocation->watched >> access & 1) {
+    guard.unlock();
+    listener(storage.allocation->address, access);
+    guard.lock();
+  }
+  return storage.marked();
+}
+
+void read(const char* op, const tw_view* view) {
+  std::map<Mark, int64_t> elements;
+  {
+    const std::lock_guard guard(ledger_lock());
+    const Place storage(view->data);
+    if (!storage.marked()) return;
+    each_run(*view, *view, [&](int64_t at, int64_t, int64_t count) {
+      storage.visit(at, count, view->itemsize, [&](int64_t first, int64_t last, Mark mark) {
+        elements[mark] += last - first;
+      });
+    });
+  }
+  announce(op, elements);
+}
+
+void clear(const Place& storage, const tw_view& view) {
+  if (!storage.marked()) return;
+  each_run(view, view,
+           [&](int64_t at, int64_t, int64_t count) { storage.set(at, count * view.itemsize, 0); });
+}
+
+void wrote(const tw_view* view) {
+  const std::lock_guard guard(ledger_lock());
+  clear(Place(view->data), *view);
+}
+
+void copied(const tw_view* to, const tw_view* from) {
+  const std::lock_guard guard(ledger_lock());
+  const Place target(to->data), source(from->data);
+  if (!target.allocation) return;
+  struct Moved {
+    int64_t at, bytes;
+    Mark mark;
+  };
+  std::vector<Moved> moved;  // the two views may share a storage
+  if (source.marked())
+    each_run(*to, *from, [&](int64_t at, int64_t in_source, int64_t count) {
+      source.visit(in_source, count, from->itemsize, [&](int64_t first, int64_t last, Mark mark) {
+        moved.push_back({at + first * to->itemsize, (last - first) * to->itemsize, mark});
+      });
+    });
+  clear(target, *to);
+  for (const Moved& part : moved) target.set(part.at, part.bytes, part.mark);
+}
+
+void get_marks(const int64_t* addresses, int64_t count, int64_t itemsize, Mark* marks) {
+  std::fill(marks, marks + count, 0);
+  const std::lock_guard guard(ledger_lock());
+  for (int64_t i = 0, stop; i < count; i = stop) {
+    stop = i + 1;
+    const Place storage(reinterpret_cast<const void*>(addresses[i]));
+    if (!storage.allocation) continue;
+    const int64_t limit = std::min(count, stop + storage.last(itemsize));
+    while (stop < limit && addresses[stop] == addresses[stop - 1] + itemsize) stop++;
+    storage.visit(0, stop - i, itemsize, [&](int64_t first, int64_t last, Mark mark) {
+      std::fill(marks + i + first, marks + i + last, mark);
+    });
+  }
+}
+
+void set_marks(const int64_t* addresses, int64_t count, int64_t itemsize, const Mark* marks) {
+  const std::lock_guard guard(ledger_lock());
+  for (int64_t i = 0, stop; i < count; i = stop) {
+    stop = i + 1;
+    const Place storage(reinterpret_cast<const void*>(addresses[i]));
+    if (!storage.allocation) continue;
+    const int64_t limit = std::min(count, stop + storage.last(itemsize));
+    while (stop < limit && addresses[stop] == addresses[stop - 1] + itemsize &&
+           marks[stop] == marks[i])
+      stop++;
+    storage.set(0, (stop - i) * itemsize, marks[i]);
+  }
+}
+
+void read_marks(const char* op, const Mark* marks, int64_t count) {
+  std::map<Mark, int64_t> elements;
+  for (int64_t i = 0; i < count; i++)
+    if (marks[i]) elements[marks[i]]++;
+  announce(op, elements);
+}
+
+constexpr tw_observer kObserver{
+    [](const void* data, int64_t bytes, int written) {
+      add_allocation(int64_t(data), bytes, written);
+    },
+    [](const void* data) { remove_allocation(int64_t(data)); },
+    prepare,
+    read,
+    wrote,
+    copied,
+    get_marks,
+    set_marks,
+    read_marks,
+};
+
+}  // namespace
+
+TW_EXPORT const tw_observer* tw_memory_observer() { return &kObserver; }
+
+TW_EXPORT void tw_on_marked_read(void (*listener)(const char*, Mark, int64_t)) {
+  on_marked_read = listener;
+}
+
+TW_EXPORT void tw_on_watched_use(void (*listener)(int64_t, int)) { on_watched_use = listener; }
+
+// Returns whether the ledger knows the allocation.
+TW_EXPORT int tw_watch(int64_t address, int accesses) {
+  const std::lock_guard guard(ledger_lock());
+  const auto allocation = find_allocation(address);
+  if (allocation) allocation->watched = accesses;
+  return bool(allocation);
+}
+
+}  // namespace tw

@@ -1,0 +1,93 @@
+// The memory that one launch may touch, and what the launch keeps beside it.
+#pragma once
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "memory/ledger.h"
+#include "memory/view.h"
+
+namespace tw {
+
+// What a kernel's text shows that it may do through a pointer. Python's `Use` has the same values.
+enum Use : uint32_t {
+  kReads = 1,
+  kWrites = 2,
+  kUpdates = 4,   // with atomics
+  kPolls = 8,     // a while loop is steered by what it reads here
+  kAcquires = 16  // by an atomic or a volatile load
+};
+
+// Offsets count bytes from `address`.
+class Storage {
+ public:
+  Storage(int64_t address, int64_t size_bytes, std::shared_ptr<Allocation> allocation);
+  ~Storage();
+
+  bool holds(int64_t at, int64_t bytes) const {
+    return at >= address && at <= address + size_bytes - bytes;
+  }
+  bool changes() const { return uses & (kWrites | kUpdates); }
+
+  // From now on `before_write` keeps the old bytes, so that `undo` can bring them back.
+  void keep_old_bytes();
+  void before_write(int64_t begin, int64_t end) {
+    if (saved_blocks_) save(begin, end);
+  }
+  void undo();
+  // Calls `action(begin, end)` for ranges that hold everything written since `keep_old_bytes`.
+  void each_changed(const std::function<void(int64_t, int64_t)>& action) const;
+
+  // The marks, with offsets that count from the storage's address.
+  bool marked(int64_t begin, int64_t end) const {
+    return allocation_ && allocation_->any(begin + shift_, end + shift_);
+  }
+  void visit_marks(int64_t begin, int64_t end,
+                   const std::function<void(int64_t, int64_t, Mark)>& action) const;
+  void set_marks(int64_t begin, int64_t end, Mark mark) {
+    if (allocation_) allocation_->set(begin + shift_, end + shift_, mark);
+  }
+  // Records that the store at `origin` wrote here. The lowest origin stands for all of them.
+  void note_store(int32_t origin);
+
+  const int64_t address, size_bytes;
+  uint32_t uses = 0;
+  // A write went astray, so what is left unwritten here is a symptom and not a new fault.
+  std::atomic<bool> forgiven = false;
+
+  // Which bytes the programs that have finished touched, by kind, where a race is possible.
+  struct Footprint {
+    explicit Footprint(int64_t bytes)
+        : touched{Bitmap(bytes), Bitmap(bytes), Bitmap(bytes)}, contested(bytes) {}
+    Bitmap touched[3];
+    Bitmap contested;
+  };
+  std::unique_ptr<Footprint> footprint;
+
+ private:
+  void save(int64_t begin, int64_t end);
+
+  struct Saved {
+    int64_t begin, bytes;
+    const char* content;
+  };
+  std::shared_ptr<Allocation> allocation_;
+  int64_t shift_ = 0;
+  std::atomic<int32_t> first_store_ = 0;
+  std::optional<Bitmap> saved_blocks_;
+  std::optional<Allocation::Marks> saved_marks_;
+  std::vector<Saved> saved_;
+  std::vector<std::unique_ptr<char[]>> arenas_;
+  int64_t arena_room_ = 0;
+  std::mutex save_lock_;
+};
+
+// What a pointer may touch: one argument, or one whole allocation for an address read from memory.
+struct Region {
+  Storage* storage;
+  View view;
+  int64_t address;  // from which findings count elements
+  int argument;     // or -1
+};
+
+}  // namespace tw

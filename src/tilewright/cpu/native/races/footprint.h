@@ -1,0 +1,47 @@
+// The quick half of race detection: finds the bytes that two programs touch and one changes.
+//
+// It ignores order, values and use, so its answer does not depend on which program ran first. A
+// launch with no such byte has no race. Any other is run again under `History`.
+#pragma once
+#include <vector>
+
+#include "memory/storage.h"
+
+namespace tw {
+
+enum class Touch : uint8_t { read, write, update };
+
+// What one program has touched.
+class FootprintLog {
+ public:
+  void add(Storage* storage, Touch touch, int64_t begin, int64_t end) {
+    if (!spans_.empty() && spans_.back().absorb({storage, touch, begin, end})) return;
+    spans_.push_back({storage, touch, begin, end});
+    if (spans_.size() > limit_) compact();
+  }
+  bool empty() const { return spans_.empty(); }
+
+  // Moves the log into the storages' footprints, and says whether any byte is contested.
+  // One program at a time may do so.
+  bool commit();
+
+ private:
+  struct Span {
+    Storage* storage;
+    Touch touch;
+    int64_t begin, end;
+
+    bool absorb(const Span& next) {
+      if (next.storage != storage || next.touch != touch || next.begin < begin || next.begin > end)
+        return false;
+      end = std::max(end, next.end);
+      return true;
+    }
+  };
+  void compact();
+
+  std::vector<Span> spans_;
+  size_t limit_ = 1 << 16;
+};
+
+}  // namespace tw

@@ -1,0 +1,93 @@
+// Shared, immutable arrays of lanes that store each broadcast dimension once.
+#pragma once
+#include <cstdint>
+#include <utility>
+
+namespace tw {
+
+constexpr int kMaxRank = 32;
+
+using Dims = uint32_t;  // a set of dimensions, one bit each
+
+struct Shape {
+  int rank = 0;
+  Dims dims = 0;  // those longer than one
+  int64_t lanes = 1;
+  int32_t size[kMaxRank];
+
+  static Shape line(int64_t lanes);
+  void append(int32_t length);
+  // The number of lanes, and the row-major strides, of an array that holds only `vary`.
+  int64_t count(Dims vary) const;
+  void strides(Dims vary, int64_t* out) const;
+};
+
+// A plane belongs to the thread that made it, so neither its count nor its pool needs a lock.
+class Plane {
+ public:
+  Plane() = default;
+  Plane(int64_t lanes, int width, Dims vary);  // leaves the lanes unwritten
+  Plane(const Shape& shape, int width) : Plane(shape.lanes, width, shape.dims) {}
+  static Plane zeros(const Shape& shape, int width);
+
+  Plane(const Plane& other) : vary(other.vary), width(other.width), buffer_(other.buffer_) {
+    if (buffer_) buffer_->users++;
+  }
+  Plane(Plane&& other) noexcept
+      : vary(std::exchange(other.vary, 0)),
+        width(other.width),
+        buffer_(std::exchange(other.buffer_, nullptr)) {}
+  Plane& operator=(Plane other) noexcept {
+    std::swap(buffer_, other.buffer_);
+    vary = other.vary;
+    width = other.width;
+    return *this;
+  }
+  ~Plane() {
+    if (buffer_ && --buffer_->users == 0) buffer_->next = std::exchange(*buffer_->pool, buffer_);
+  }
+
+  explicit operator bool() const { return buffer_; }
+  template <class T = char>
+  T* as() const {
+    return reinterpret_cast<T*>(buffer_ + 1);
+  }
+
+  Dims vary = 0;  // the dimensions along which lanes differ
+  int width = 0;  // bytes in a lane
+
+  struct alignas(64) Buffer {
+    int64_t users;
+    Buffer** pool;
+    Buffer* next;
+  };
+
+ private:
+  Buffer* buffer_ = nullptr;
+};
+
+// The dimensions `vary` of `shape` in row-major order, read from `from` by `strides`.
+Plane rearrange(const void* from, int width, const Shape& shape, Dims vary, const int64_t* strides);
+
+// `plane` with its lanes repeated so that it holds `vary`, which includes `plane.vary`.
+Plane expand(const Plane& plane, const Shape& shape, Dims vary);
+
+Plane repeat(const void* lane, int width, const Shape& shape, Dims vary);
+
+// Copies `count` lanes. Steps count lanes.
+void copy_lanes(void* to, int64_t to_step, const void* from, int64_t from_step, int64_t count,
+                int width);
+
+// Calls `action` with a zero of the unsigned type that is `width` bytes wide.
+template <class Action>
+void with_width(int width, Action action) {
+  switch (width) {
+    case 1: return action(uint8_t{});
+    case 2: return action(uint16_t{});
+    case 4: return action(uint32_t{});
+    case 8: return action(uint64_t{});
+    default: return action(__uint128_t{});
+  }
+}
+
+}  // namespace tw

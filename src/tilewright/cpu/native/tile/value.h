@@ -1,0 +1,79 @@
+// The content of a register: a tile, kept in the cheapest form that describes it.
+#pragma once
+#include <initializer_list>
+
+#include "tile/dtype.h"
+#include "tile/plane.h"
+
+namespace tw {
+
+struct Region;
+
+constexpr int kAffineRank = 5;  // only the first dimensions can be held without lanes
+
+struct Range {
+  Wide low, high;  // both included
+};
+
+// An integer or pointer is `base + data[i] + sum(step[d] * i[d])`, and for an integer no part of
+// that sum wraps. A boolean is `base && data[i] && all(box[d].low <= i[d] < box[d].high)`.
+// A float is `data[i]`, or without data has its bits in `base`.
+struct Value {
+  int64_t base = 0;
+  Dims slope = 0;          // the dimensions whose `step` or `box` counts
+  int32_t wrap_site = -1;  // where `exact` first differed
+  union {
+    int64_t step[kAffineRank] = {};
+    struct {
+      int32_t low, high;
+    } box[kAffineRank];
+  };
+  Plane data;
+  Region* region = nullptr;  // the tensor that a pointer came from
+
+  // Shadows, absent unless something is wrong or unusual.
+  Plane owners;  // Region*, in place of `region` when lanes differ
+  Plane taint;   // uint32_t: the causes, one bit each, that make a lane's value suspect
+  Plane exact;   // Wide: what the lanes would hold if no signed integer had wrapped
+
+  Value() {}
+  explicit Value(int64_t bits) : base(bits) {}
+
+  bool uniform() const { return !data && !slope; }
+  bool shadowed() const { return owners || taint || exact; }
+  Dims vary() const { return data.vary | slope; }
+  int64_t step_along(int d) const { return slope >> d & 1 ? step[d] : 0; }
+
+  template <class Action>
+  void each_plane(Action action) {
+    for (Plane* plane : {&data, &owners, &taint, &exact})
+      if (*plane) action(*plane);
+  }
+};
+
+// The lane at `from`, as `Value::base` holds it.
+int64_t read_lane(const void* from, DType type);
+
+Value from_lanes(Plane lanes, DType type);
+
+// The lanes of `value` along `vary`, which includes `value.vary()`.
+Plane to_lanes(const Value& value, DType type, const Shape& shape, Dims vary);
+
+// As `to_lanes`, of the shadows: where one is absent, what its absence means.
+Plane exact_lanes(const Value& value, DType type, const Shape& shape, Dims vary);
+Plane taint_lanes(const Value& value, const Shape& shape, Dims vary);
+Plane owner_lanes(const Value& value, const Shape& shape, Dims vary);
+
+// Bounds on the lanes of an integer, and on its `data` alone.
+Range range_of(const Value& value, DType type, const Shape& shape);
+Range data_range(const Value& value, DType type, const Shape& shape);
+Range limits(DType type);
+
+// Lists: values whose every plane holds every lane, whatever the shape, for ops that move lanes.
+Value to_list(const Value& value, DType type, const Shape& shape);
+Value from_list(Value list, DType type, const Shape& shape);
+Value take(const Value& list, const int32_t* index, int64_t count);
+Value concat(const Value& first, int64_t first_count, const Value& second, int64_t second_count,
+             DType type);
+
+}  // namespace tw

@@ -1,0 +1,241 @@
+#include "vm/access.h"
+
+#include <bit>
+
+#include "launch/launch.h"
+
+namespace tw {
+
+Access::Access(Program& p, const Instr& in, Touch touch, bool in_order)
+    : shape(p.operand_shape(in, 0)),
+      type(DType(in.params[0])),
+      size(memory_bytes(type)),
+      runs(p.runs),
+      p_(p),
+      in_(in),
+      pointer_(p.operand(in, 0)),
+      mask_(p.operand(in, 1)),
+      touch_(touch) {
+  uint32_t bits = 0;
+  if (pointer_.taint || mask_.taint) {
+    const uint32_t of_mask = all_bits(mask_.taint, shape);
+    const uint32_t of_address = all_bits(taint_where(pointer_.taint, mask_, true, shape), shape);
+    p.use(of_mask, in, Sink::mask);
+    p.use(of_address, in, Sink::address);
+    bits = of_mask | of_address;
+  }
+  runs.clear();
+  const bool plain = !(bits & p.causes.garbage) && !pointer_.exact && !mask_.exact &&
+                     !pointer_.owners && !p.launch.settings.per_lane;
+  if (plain) find_runs(in_order);
+  if (!plain || !runs_keep_hint()) find_runs_by_lane();
+  if (!std::ranges::all_of(runs, [&](const Run& run) { return is_sound(run); })) sift_runs();
+  for (const Fault& fault : faults_) p.report(fault);
+}
+
+bool Access::corners_suffice(const Program& p, const Instr& in) {
+  const Value &pointer = p.operand(in, 0), &mask = p.operand(in, 1);
+  const Shape& shape = p.operand_shape(in, 0);
+  const int64_t size = memory_bytes(DType(in.params[0]));
+  if (pointer.data || pointer.shadowed() || mask.shadowed() || p.launch.settings.per_lane)
+    return false;
+  if (!mask.base) return true;
+  Wide low = pointer.base, high = pointer.base;
+  int64_t grain = pointer.base;
+  for (Dims left = pointer.slope; left; left &= left - 1) {
+    const int d = std::countr_zero(left);
+    const bool clipped = mask.slope >> d & 1;
+    const Wide first = Wide(pointer.step[d]) * (clipped ? mask.box[d].low : 0);
+    const Wide last = Wide(pointer.step[d]) * ((clipped ? mask.box[d].high : shape.size[d]) - 1);
+    low += std::min(first, last);
+    high += std::max(first, last);
+    grain |= pointer.step[d];
+  }
+  const Region* region = pointer.region;
+  return region && !(grain & (size - 1)) && low >= 0 && high < INT64_MAX / 2 &&
+         region->view.contains(low, high - low + size) &&
+         region->storage->holds(low, high - low + size);
+}
+
+uint32_t& Access::suspect(int64_t lane) {
+  if (!taint) taint = Plane::zeros(shape, 4);
+  return taint.as<uint32_t>()[lane];
+}
+
+inline void Access::add(int64_t address, int64_t lane, int64_t count, Region* region, bool astray) {
+  covered += count;
+  if (!runs.empty()) {
+    Run& last = runs.back();
+    if (uint64_t(address) - last.address == uint64_t(last.count * size) &&
+        lane == last.lane + last.count * lane_step && region == last.region &&
+        astray == last.astray)
+      return void(last.count += count);
+  }
+  runs.push_back({address, int32_t(lane), int32_t(count), region, astray});
+}
+
+void Access::find_runs(bool in_order) {
+  if (!mask_.base) return;
+  if (!shape.dims) return add(pointer_.base, 0, 1, pointer_.region, false);
+  auto is_contiguous = [&](int d) {
+    return pointer_.step_along(d) == size && !(pointer_.data.vary >> d & 1);
+  };
+  int along = std::bit_width(shape.dims) - 1;
+  for (int d = along; d >= 0 && !in_order && !is_contiguous(along); d--)
+    if (is_contiguous(d)) along = d;
+
+  // Walks the rows along that dimension inside the mask's box.
+  struct Cursor {
+    uint64_t address;
+    int64_t lane, pointer, mask;  // the last two index the planes
+    void move(const Cursor& by, int64_t times) {
+      address += by.address * times, lane += by.lane * times;
+      pointer += by.pointer * times, mask += by.mask * times;
+    }
+  };
+  int64_t strides[3][kMaxRank], count[kMaxRank], index[kMaxRank];
+  shape.strides(shape.dims, strides[0]);
+  shape.strides(pointer_.data.vary, strides[1]);
+  shape.strides(mask_.data.vary, strides[2]);
+  Cursor row{uint64_t(pointer_.base), 0, 0, 0}, steps[kMaxRank];
+  for (int d = 0; d < shape.rank; d++) {
+    const bool clipped = mask_.slope >> d & 1;
+    steps[d] = {uint64_t(pointer_.step_along(d)), strides[0][d], strides[1][d], strides[2][d]};
+    count[d] = clipped ? mask_.box[d].high - mask_.box[d].low : shape.size[d];
+    index[d] = 0;
+    if (clipped) row.move(steps[d], mask_.box[d].low);
+  }
+  lane_step = steps[along].lane;
+  const uint64_t* offsets = pointer_.data ? pointer_.data.as<uint64_t>() : nullptr;
+  const uint8_t* live = mask_.data ? mask_.data.as<uint8_t>() : nullptr;
+  const int64_t at_once = is_contiguous(along) && !steps[along].mask ? count[along] : 1;
+  for (int d = 0; d >= 0;) {
+    Cursor at = row;
+    for (int64_t i = 0; i < count[along]; i += at_once, at.move(steps[along], 1))
+      if (!live || live[at.mask])
+        add(at.address + (offsets ? offsets[at.pointer] : 0), at.lane, at_once, pointer_.region,
+            false);
+    for (d = shape.rank - 1; d >= 0; d--) {
+      if (d == along) continue;
+      row.move(steps[d], 1);
+      if (++index[d] < count[d]) break;
+      row.move(steps[d], -std::exchange(index[d], 0));
+    }
+  }
+}
+
+bool Access::runs_keep_hint() const {
+  const int64_t width = in_.params[2];
+  if (width == 1) return true;
+  if (Axis(shape, in_.params[1], ~0u).inner != lane_step) return runs.empty();
+  return std::ranges::all_of(runs, [&](const Run& run) {
+    return !((run.lane / lane_step | run.count | run.address / size) & (width - 1));
+  });
+}
+
+// The GPU takes the address and the mask of a whole vector from its first lane.
+void Access::check_hint(const int64_t* addresses, const uint8_t* live) {
+  const int64_t width = in_.params[2], step = Axis(shape, in_.params[1], ~0u).inner;
+  Fault fault{Reason::false_hint, in_.site, -1, pointer_.region, width * size};
+  std::vector<int64_t> changed;
+  for (int64_t lane = 0; lane < shape.lanes; lane++) {
+    const int64_t place = lane / step % width, first = lane - place * step;
+    if (taint && (suspect(lane) | suspect(first)) & kFaultedBit) continue;
+    const bool moved = addresses[first] % (width * size) ||
+                       uint64_t(addresses[lane]) != uint64_t(addresses[first]) + place * size;
+    if (live[lane] != live[first] || (live[lane] && moved))
+      fault.add_lane(changed.emplace_back(lane), addresses[lane]);
+  }
+  if (changed.empty()) return;
+  if (touch_ != Touch::read) return faults_.push_back(fault);
+  const uint32_t bit = p_.causes.add(fault);
+  for (const int64_t lane : changed) suspect(lane) |= bit;
+}
+
+void Access::find_runs_by_lane() {
+  runs.clear();
+  covered = 0;
+  lane_step = 1;
+  const Plane addresses = to_lanes(pointer_, DType::ptr, shape, shape.dims);
+  const Plane live = to_lanes(mask_, DType::i1, shape, shape.dims);
+  const Plane owners = owner_lanes(pointer_, shape, shape.dims);
+  const Plane of_address = taint_lanes(pointer_, shape, shape.dims);
+  const Plane of_mask = taint_lanes(mask_, shape, shape.dims);
+  const Plane exact = pointer_.exact ? expand(pointer_.exact, shape, shape.dims) : Plane();
+  const Plane exact_live = mask_.exact ? expand(mask_.exact, shape, shape.dims) : Plane();
+  for (int64_t lane = 0; lane < shape.lanes; lane++) {
+    const int64_t address = addresses.as<int64_t>()[lane];
+    const bool on = live.as<uint8_t>()[lane];
+    Region* region = owners.as<Region*>()[lane];
+    const uint32_t bits = of_mask.as<uint32_t>()[lane] | (on ? of_address.as<uint32_t>()[lane] : 0);
+    bool astray = bits & p_.causes.garbage;
+    if (!astray && on && exact && exact.as<Wide>()[lane] != address) {
+      const int64_t meant = std::clamp<Wide>(exact.as<Wide>()[lane], INT64_MIN / 2, INT64_MAX / 2);
+      // A cast that unpacks the low half of a word loses nothing that was ever an index.
+      const bool unpacked = p_.code.narrows(pointer_.wrap_site) && region &&
+                            region->view.contains(address, size) &&
+                            !region->storage->holds(meant, size);
+      if ((astray = !unpacked)) {
+        Fault& fault = note(Reason::wrapped_address, lane, address, region);
+        if (fault.lanes == 1) fault.other_site = pointer_.wrap_site, fault.detail = meant;
+      }
+    } else if (!astray && exact_live && bool(exact_live.as<Wide>()[lane]) != on) {
+      note(Reason::wrapped_mask, lane, address, region).other_site = mask_.wrap_site;
+      astray = true;
+    }
+    if (astray) went_astray(lane, region);
+    if (on) add(address, lane, 1, region, astray);
+  }
+  if (in_.params[2] > 1) check_hint(addresses.as<int64_t>(), live.as<uint8_t>());
+}
+
+inline bool Access::is_sound(const Run& run) const {
+  const int64_t bytes = run.count * size;
+  return run.region && run.region->storage->holds(run.address, bytes) &&
+         (run.astray ||
+          (!(run.address & (size - 1)) && run.region->view.contains(run.address, bytes)));
+}
+
+void Access::sift_runs() {
+  std::swap(runs, p_.spare_runs);
+  runs.clear();
+  covered = 0;
+  for (const Run& run : p_.spare_runs) {
+    if (is_sound(run)) {
+      add(run.address, run.lane, run.count, run.region, run.astray);
+      continue;
+    }
+    for (int64_t i = 0; i < run.count; i++) {
+      const int64_t address = uint64_t(run.address) + i * size, lane = run.lane + i * lane_step;
+      const bool inside = run.region && run.region->storage->holds(address, size);
+      Reason reason = Reason::none;
+      if (!inside) reason = run.region ? Reason::outside_storage : Reason::wild_pointer;
+      else if (address & (size - 1)) reason = Reason::unaligned_pointer;
+      else if (!run.region->view.contains(address, size))
+        reason = p_.launch.in_some_view(address, size) ? Reason::inside_other_view
+                                                       : Reason::outside_view;
+      if (reason != Reason::none && !run.astray) note(reason, lane, address, run.region);
+      const bool astray =
+          run.astray || (reason != Reason::none && reason != Reason::inside_other_view);
+      if (astray) went_astray(lane, run.region);
+      if (inside) add(address, lane, 1, run.region, astray);
+      else dropped.push_back(lane);
+    }
+  }
+}
+
+void Access::went_astray(int64_t lane, Region* region) {
+  suspect(lane) |= kFaultedBit;
+  if (touch_ == Touch::read || in_.flags & kAddressOnly) return;
+  if (region) region->storage->forgiven.store(true, std::memory_order_relaxed);
+  else p_.launch.forgive_all();
+}
+
+Fault& Access::note(Reason reason, int64_t lane, int64_t address, const Region* region) {
+  auto fault = std::ranges::find(faults_, reason, &Fault::reason);
+  if (fault == faults_.end()) fault = faults_.insert(fault, {reason, in_.site, -1, region});
+  if (fault->region == region) fault->add_lane(lane, address);
+  return *fault;
+}
+
+}  // namespace tw

@@ -1,0 +1,164 @@
+// Instructions that work lane by lane on any type.
+#include <cmath>
+#include <cstring>
+
+#include "launch/launch.h"
+#include "vm/ops.h"
+
+namespace tw {
+
+Value compute(const Program& p, const Instr& in) {
+  constexpr int kMaxOperands = 4;
+  const int arity = in.operands.size();
+  const DType type = p.type(in);
+  const void* inputs[kMaxOperands];
+  Dims vary = 0;
+  for (int i = 0; i < arity; i++) vary |= p.operand(in, i).vary();
+  if (!vary) {
+    alignas(8) char scalars[kMaxOperands][8], lane[8];
+    for (int i = 0; i < arity; i++) inputs[i] = memcpy(scalars[i], &p.operand(in, i).base, 8);
+    in.kernel(lane, inputs, 1);
+    if (in.round) in.round(lane, 1);
+    return Value(read_lane(lane, type));
+  }
+  const Shape& shape = p.shape(in);
+  const int64_t count = shape.count(vary);
+  Plane held[kMaxOperands];
+  for (int i = 0; i < arity; i++) {
+    held[i] = to_lanes(p.operand(in, i), p.operand_type(in, i), shape, vary);
+    inputs[i] = held[i].as();
+  }
+  Plane out(count, lane_bytes(type), vary);
+  in.kernel(out.as(), inputs, count);
+  if (in.round) in.round(out.as(), count);
+  return from_lanes(std::move(out), type);
+}
+
+Plane spread_taint(const Program& p, const Instr& in) {
+  Plane taint;
+  for (const int32_t reg : in.operands)
+    if (p.registers[reg].taint) taint = merge_taint(taint, p.registers[reg].taint, p.shape(in));
+  return taint ? mark_computed(taint, p.shape(in), p.causes) : taint;
+}
+
+Value bare(const Value& value) {
+  Value out = value;
+  out.region = nullptr;
+  if (out.shadowed()) out.owners = out.taint = out.exact = {};
+  return out;
+}
+
+Plane float_classes(const Value& value, DType type, const Shape& shape) {
+  Plane out = Plane::zeros(shape, 4);
+  if (!is_float(type)) return out;
+  const Plane lanes = to_lanes(value, type, shape, shape.dims);
+  for (int64_t i = 0; i < shape.lanes; i++) {
+    const double lane = lanes.width == 4 ? lanes.as<float>()[i] : lanes.as<double>()[i];
+    out.as<uint32_t>()[i] = std::isnan(lane) ? 2 : std::isinf(lane);
+  }
+  return out;
+}
+
+void watch_finite(Program& p, const Instr& in, const Plane& inputs, Value& result) {
+  const Shape& shape = p.shape(in);
+  const Plane classes = float_classes(result, p.type(in), shape);
+  if (!all_bits(classes, shape) && !result.taint) return;
+  const Plane before = taint_lanes(result, shape, shape.dims);
+  const Plane worst = expand(inputs, shape, shape.dims);
+  auto is_first = [&](int64_t i) {
+    return classes.as<uint32_t>()[i] > worst.as<uint32_t>()[i] &&
+           !(before.as<uint32_t>()[i] & (p.causes.non_finite | p.causes.garbage));
+  };
+  Fault cause{Reason::non_finite, in.site};
+  std::vector<int64_t> first;
+  for (int64_t i = 0; i < shape.lanes; i++) {
+    if (!is_first(i)) continue;
+    if (first.empty()) cause.detail = classes.as<uint32_t>()[i];
+    cause.add_lane(first.emplace_back(i));
+  }
+  const uint32_t bit = first.empty() ? 0 : p.causes.add(cause);
+  Plane after(shape, 4);
+  for (int64_t i = 0; i < shape.lanes; i++)
+    after.as<uint32_t>()[i] =
+        before.as<uint32_t>()[i] & (classes.as<uint32_t>()[i] ? ~0u : ~p.causes.non_finite);
+  for (const int64_t i : first) after.as<uint32_t>()[i] |= bit;
+  result.taint = unless_clean(std::move(after), shape);
+}
+
+void elementwise(Program& p, const Instr& in) {
+  Value out = compute(p, in);
+  out.taint = spread_taint(p, in);
+  if (p.launch.settings.watch_finite) {
+    const Shape& shape = p.shape(in);
+    Plane inputs;
+    for (size_t i = 0; i < in.operands.size(); i++)
+      inputs =
+          merge_taint(inputs, float_classes(p.operand(in, i), p.operand_type(in, i), shape), shape);
+    watch_finite(p, in, inputs, out);
+  }
+  p.set(in, std::move(out));
+}
+
+namespace {
+
+template <class T>
+Plane pick(const Plane& condition, const Plane& a, const Plane& b, int64_t count) {
+  Plane out(count, a.width, a.vary);
+  for (int64_t i = 0; i < count; i++)
+    out.as<T>()[i] = (condition.as()[i * condition.width] ? a : b).template as<T>()[i];
+  return out;
+}
+
+void select(Program& p, const Instr& in) {
+  const Value &condition = p.operand(in, 0), &a = p.operand(in, 1), &b = p.operand(in, 2);
+  const bool wrapped = in.flags & kTracked && (condition.exact || a.exact || b.exact);
+  if (condition.uniform() && !condition.taint && !wrapped)
+    return p.set(in, Value(condition.base ? a : b));
+  const Shape& shape = p.shape(in);
+  const DType type = p.type(in);
+  Value out = condition.uniform() ? bare(condition.base ? a : b) : compute(p, in);
+  out.taint = merge_taint(taint_where(a.taint, condition, true, shape),
+                          taint_where(b.taint, condition, false, shape), shape);
+  out.taint = merge_taint(out.taint, mark_computed(condition.taint, shape, p.causes), shape);
+  if (wrapped) {
+    const int32_t site = (condition.exact ? condition : a.exact ? a : b).wrap_site;
+    attach_exact(out,
+                 pick<Wide>(exact_lanes(condition, DType::i1, shape, shape.dims),
+                            exact_lanes(a, type, shape, shape.dims),
+                            exact_lanes(b, type, shape, shape.dims), shape.lanes),
+                 site, type, shape);
+  }
+  if (!a.owners && !b.owners && a.region == b.region) {
+    out.region = a.region;
+  } else if (type == DType::ptr) {
+    out.owners = pick<Region*>(to_lanes(condition, DType::i1, shape, shape.dims),
+                               owner_lanes(a, shape, shape.dims), owner_lanes(b, shape, shape.dims),
+                               shape.lanes);
+  }
+  p.set(in, std::move(out));
+}
+
+// Between a float and an integer of the same width.
+void bitcast(Program& p, const Instr& in) {
+  const Value& from = p.operand(in, 0);
+  const Shape& shape = p.shape(in);
+  Plane bits = to_lanes(from, p.operand_type(in, 0), shape, from.vary());
+  const int64_t count = shape.count(bits.vary);
+  if (const Convert encode = lanes().encode(p.operand_type(in, 0))) {
+    const Plane packed(count, memory_bytes(p.type(in)), bits.vary);
+    encode(packed.as(), bits.as(), count);
+    bits = Plane(count, 4, packed.vary);
+    lanes().decode(p.type(in))(bits.as(), packed.as(), count);
+  }
+  Value out = from_lanes(std::move(bits), p.type(in));
+  out.taint = from.taint;
+  p.set(in, std::move(out));
+}
+
+constexpr OpEntry kTable[] = {{"select", select}, {"bitcast", bitcast}};
+
+}  // namespace
+
+const OpTable kElementwiseOps = kTable;
+
+}  // namespace tw

@@ -1,0 +1,165 @@
+// Integer and boolean instructions, which watch for wraps and for division by zero.
+#include <algorithm>
+
+#include "launch/launch.h"
+#include "vm/affine.h"
+#include "vm/ops.h"
+
+namespace tw {
+
+void attach_exact(Value& value, Plane exact, int32_t wrap_site, DType type, const Shape& shape) {
+  const Plane actual = exact_lanes(value, type, shape, exact.vary);
+  const Wide* first = exact.as<Wide>();
+  if (std::equal(first, first + shape.count(exact.vary), actual.as<Wide>())) return;
+  value.exact = std::move(exact);
+  value.wrap_site = wrap_site;
+}
+
+namespace {
+
+// Exact values saturate here, far beyond any that could come back into range.
+constexpr Wide kHuge = Wide(1) << 120;
+
+Wide exact_product(Wide a, Wide b) {
+  Wide result;
+  return __builtin_mul_overflow(a, b, &result) ? ((a < 0) != (b < 0) ? -kHuge : kHuge) : result;
+}
+
+// `actual` is the answer wherever wrapping is the point of the operation.
+Wide exact_result(IntOp op, Wide a, Wide b, Wide actual, DType type) {
+  switch (op) {
+    case IntOp::add: return a + b;
+    case IntOp::sub: return a - b;
+    case IntOp::mul: return exact_product(a, b);
+    case IntOp::shl: return b < 0 || b > 63 ? actual : exact_product(a, Wide(1) << int(b));
+    case IntOp::shr: return b < 0 || b > 63 ? actual : a >> int(b);
+    case IntOp::div: return b ? a / b : actual;
+    case IntOp::min: return std::min(a, b);
+    case IntOp::max: return std::max(a, b);
+    case IntOp::abs: return a < 0 ? -a : a;
+    case IntOp::both: {
+      const Range selector{0, limits(type).high};
+      if (type != DType::i1 && (within({a, a}, selector) || within({b, b}, selector)))
+        return actual;
+      return a & b;
+    }
+    case IntOp::either: return a | b;
+    case IntOp::differ: return a ^ b;
+    case IntOp::lt: return a < b;
+    case IntOp::le: return a <= b;
+    case IntOp::resize: return a;
+    default: return actual;
+  }
+}
+
+constexpr bool can_wrap(IntOp op) {
+  return op == IntOp::add || op == IntOp::sub || op == IntOp::mul || op == IntOp::shl ||
+         op == IntOp::resize;
+}
+
+void track_wraps(IntOp op, const IntOperands& x, int32_t site, bool per_lane, Value& out) {
+  const bool wrapped = x.a.exact || x.b.exact;
+  if (!wrapped && (!can_wrap(op) || (!per_lane && within(exact_range(op, x), limits(x.to)))))
+    return;
+  const Dims vary = x.a.vary() | x.b.vary() | x.a.exact.vary | x.b.exact.vary;
+  const Plane a = exact_lanes(x.a, x.from, x.shape, vary);
+  const Plane b = exact_lanes(x.b, x.from, x.shape, vary);
+  Plane exact = exact_lanes(out, x.to, x.shape, vary);
+  for (int64_t i = 0, count = x.shape.count(vary); i < count; i++) {
+    Wide& lane = exact.as<Wide>()[i];
+    lane =
+        std::clamp(exact_result(op, a.as<Wide>()[i], b.as<Wide>()[i], lane, x.to), -kHuge, kHuge);
+  }
+  attach_exact(out, std::move(exact), wrapped ? (x.a.exact ? x.a : x.b).wrap_site : site, x.to,
+               x.shape);
+}
+
+// A sound zero decides a product or an `and` whatever the other lane holds, as true does an `or`.
+Plane taint_unless_decided(const Program& p, const IntOperands& x, int64_t decisive) {
+  const Dims vary = x.a.vary() | x.b.vary() | x.a.taint.vary | x.b.taint.vary;
+  const int64_t count = x.shape.count(vary);
+  const Plane a = to_lanes(x.a, x.from, x.shape, vary), b = to_lanes(x.b, x.from, x.shape, vary);
+  const Plane of_a = taint_lanes(x.a, x.shape, vary), of_b = taint_lanes(x.b, x.shape, vary);
+  Plane out(count, 4, vary);
+  with_width(a.width, [&](auto zero) {
+    using T = decltype(zero);
+    for (int64_t i = 0; i < count; i++) {
+      const uint32_t left = of_a.as<uint32_t>()[i], right = of_b.as<uint32_t>()[i];
+      const bool decided =
+          (!left & (a.as<T>()[i] == T(decisive))) | (!right & (b.as<T>()[i] == T(decisive)));
+      out.as<uint32_t>()[i] = decided ? 0 : left | right;
+    }
+  });
+  return mark_computed(unless_clean(std::move(out), x.shape), x.shape, p.causes);
+}
+
+Plane taint_zero_divisors(Program& p, const Instr& in, const IntOperands& x) {
+  const Range range = range_of(x.b, x.from, x.shape);
+  if (range.low > 0 || range.high < 0) return {};
+  const Plane divisors = to_lanes(x.b, x.from, x.shape, x.shape.dims);
+  const Plane suspect = taint_lanes(x.b, x.shape, x.shape.dims);
+  auto at_fault = [&](int64_t i) {
+    return !read_lane(divisors.as() + i * divisors.width, x.from) &&
+           !(suspect.as<uint32_t>()[i] & p.causes.garbage);
+  };
+  Fault cause{Reason::division_by_zero, in.site};
+  for (int64_t i = 0; i < x.shape.lanes; i++)
+    if (at_fault(i)) cause.add_lane(i);
+  if (!cause.lanes) return {};
+  const uint32_t bit = p.causes.add(cause);
+  Plane out(x.shape, 4);
+  for (int64_t i = 0; i < x.shape.lanes; i++) out.as<uint32_t>()[i] = at_fault(i) ? bit : 0;
+  return out;
+}
+
+template <IntOp op>
+void integer(Program& p, const Instr& in) {
+  const IntOperands x{p.operand(in, 0), p.registers[in.operands.back()], p.operand_type(in, 0),
+                      p.type(in), p.shape(in)};
+  const bool per_lane = p.launch.settings.per_lane;
+  std::optional<Value> out;
+  if (!x.a.exact && !x.b.exact && !per_lane) out = keep_structure(op, x);
+  if (!out) {
+    out = compute(p, in);
+    if (in.flags & kTracked) track_wraps(op, x, in.site, per_lane, *out);
+  }
+  if (x.a.taint || x.b.taint) {
+    if (op == IntOp::both || op == IntOp::mul) out->taint = taint_unless_decided(p, x, 0);
+    else if (op == IntOp::either && x.to == DType::i1) out->taint = taint_unless_decided(p, x, 1);
+    else out->taint = spread_taint(p, in);
+  }
+  if constexpr (op == IntOp::div || op == IntOp::rem || op == IntOp::udiv || op == IntOp::urem)
+    out->taint = merge_taint(out->taint, taint_zero_divisors(p, in, x), x.shape);
+  // An address that was cast to an integer and offset still belongs to its tensor.
+  if constexpr (op == IntOp::add)
+    out->region = !x.b.region ? x.a.region : !x.a.region ? x.b.region : nullptr;
+  if constexpr (op == IntOp::sub) out->region = x.b.region ? nullptr : x.a.region;
+  p.set(in, std::move(*out));
+}
+
+void range(Program& p, const Instr& in) {
+  Value out(in.params[0]);
+  out.slope = p.shape(in).dims;
+  out.step[0] = 1;
+  p.set(in, std::move(out));
+}
+
+constexpr OpEntry kTable[] = {
+    {"add", integer<IntOp::add>},    {"sub", integer<IntOp::sub>},
+    {"mul", integer<IntOp::mul>},    {"shl", integer<IntOp::shl>},
+    {"shr", integer<IntOp::shr>},    {"div", integer<IntOp::div>},
+    {"rem", integer<IntOp::rem>},    {"udiv", integer<IntOp::udiv>},
+    {"urem", integer<IntOp::urem>},  {"min", integer<IntOp::min>},
+    {"max", integer<IntOp::max>},    {"abs", integer<IntOp::abs>},
+    {"and", integer<IntOp::both>},   {"or", integer<IntOp::either>},
+    {"xor", integer<IntOp::differ>}, {"lt", integer<IntOp::lt>},
+    {"le", integer<IntOp::le>},      {"ult", integer<IntOp::ult>},
+    {"ule", integer<IntOp::ule>},    {"resize", integer<IntOp::resize>},
+    {"zext", integer<IntOp::zext>},  {"range", range},
+};
+
+}  // namespace
+
+const OpTable kIntegerOps = kTable;
+
+}  // namespace tw

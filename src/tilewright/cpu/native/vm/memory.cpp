@@ -1,0 +1,191 @@
+// Loads, stores and atomics.
+#include <cstring>
+
+#include "launch/launch.h"
+#include "vm/monitors.h"
+#include "vm/ops.h"
+
+namespace tw {
+namespace {
+
+char* at(int64_t address) { return reinterpret_cast<char*>(address); }
+
+// The lanes of `value` as memory holds them.
+Plane encode(const Value& value, DType type, const Shape& shape) {
+  const Plane own = to_lanes(value, type, shape, value.vary());
+  const Convert convert = lanes().encode(type);
+  if (!convert) return expand(own, shape, shape.dims);
+  const Plane packed(shape.count(own.vary), memory_bytes(type), own.vary);
+  convert(packed.as(), own.as(), shape.count(own.vary));
+  return expand(packed, shape, shape.dims);
+}
+
+Value decode(Plane packed, DType type, const Shape& shape) {
+  const Convert convert = lanes().decode(type);
+  if (!convert) return from_lanes(std::move(packed), type);
+  Plane wide(shape, lane_bytes(type));
+  convert(wide.as(), packed.as(), shape.lanes);
+  return from_lanes(std::move(wide), type);
+}
+
+// Handles an access that is only checked. One fault for each site of a program is enough there.
+bool check_address_only(Program& p, const Instr& in, Touch touch) {
+  if (!(in.flags & kAddressOnly)) return false;
+  if (!Access::corners_suffice(p, in) && !p.has_reported(in.site)) Access(p, in, touch, false);
+  return true;
+}
+
+// A NaN or an infinity that comes from memory is no program's fault, nor is what follows from it.
+void excuse_non_finite(Program& p, Access& access, const Value& loaded) {
+  const Plane classes = float_classes(loaded, access.type, access.shape);
+  if (!all_bits(classes, access.shape)) return;
+  const uint32_t bit = p.causes.add({});
+  for (const Run& run : access.runs)
+    for (int64_t i = 0, lane = run.lane; i < run.count; i++, lane += access.lane_step)
+      if (classes.as<uint32_t>()[lane]) access.suspect(lane) |= bit;
+}
+
+// The taint of the lanes that the mask turns off.
+Plane filler_taint(Program& p, const Instr& in, const Shape& shape) {
+  const Value& mask = p.operand(in, 1);
+  if (in.operands.size() > 2) return taint_where(p.operand(in, 2).taint, mask, false, shape);
+  const uint32_t bit = p.causes.add({Reason::no_other, in.site, -1, p.operand(in, 0).region});
+  return taint_where(repeat(&bit, 4, shape, 0), mask, false, shape);
+}
+
+void load(Program& p, const Instr& in) {
+  if (check_address_only(p, in, Touch::read)) return;
+  if (in.flags & kAtomic) p.launch.wait_for_turn(p.worker);
+  Access access(p, in, Touch::read, false);
+  const Shape& shape = access.shape;
+  const bool whole = access.covered == shape.lanes;
+  Plane packed(shape, access.size);
+  if (!whole) {
+    const Value zero, &other = in.operands.size() > 2 ? p.operand(in, 2) : zero;
+    const Plane filler = encode(other, access.type, other.uniform() ? Shape() : shape);
+    copy_lanes(packed.as(), 1, filler.as(), !other.uniform(), shape.lanes, access.size);
+    for (const int32_t lane : access.dropped)
+      memset(packed.as() + lane * access.size, 0, access.size);
+  }
+  for (const Run& run : access.runs)
+    copy_lanes(packed.as() + run.lane * access.size, access.lane_step, at(run.address), 1,
+               run.count, access.size);
+  read_marks(p, in, access);
+  watch_races(p, in, access, Touch::read, nullptr);
+  watch_barriers(p, in, access, Touch::read);
+  Value out = decode(std::move(packed), access.type, shape);
+  if (p.launch.settings.watch_finite) excuse_non_finite(p, access, out);
+  out.taint = whole ? access.taint : merge_taint(access.taint, filler_taint(p, in, shape), shape);
+  p.set(in, std::move(out));
+}
+
+// Reports the causes among the live lanes of operand `i`, and returns their taint.
+Plane use_stored(Program& p, const Instr& in, int i) {
+  if (!p.operand(in, i).taint) return {};
+  const Shape& shape = p.operand_shape(in, 0);
+  const Plane taint = taint_where(p.operand(in, i).taint, p.operand(in, 1), true, shape);
+  p.use(all_bits(taint, shape), in, Sink::store);
+  return taint;
+}
+
+void write_run(Program& p, const Access& access, const Run& run, const char* from) {
+  Storage& storage = *run.region->storage;
+  const int64_t begin = run.address - storage.address, bytes = run.count * access.size;
+  storage.before_write(begin, begin + bytes);
+  if (p.launch.cooperative && storage.uses & kPolls && memcmp(at(run.address), from, bytes))
+    p.launch.changes++;
+  copy_lanes(at(run.address), 1, from, access.lane_step, run.count, access.size);
+}
+
+void store(Program& p, const Instr& in) {
+  if (check_address_only(p, in, Touch::write)) return;
+  const Plane taint = use_stored(p, in, 2);
+  const bool in_order =
+      p.launch.pass != Pass::footprints || p.launch.cooperative || (taint && p.causes.unwritten);
+  Access access(p, in, Touch::write, in_order);
+  if (access.runs.empty()) return;
+  const Plane packed = encode(p.operand(in, 2), access.type, access.shape);
+  watch_races(p, in, access, Touch::write, packed.as());
+  if (in.flags & kUnfenced) watch_barriers(p, in, access, Touch::write);
+  for (const Run& run : access.runs)
+    write_run(p, access, run, packed.as() + run.lane * access.size);
+  write_marks(p, in, access, taint);
+}
+
+// Lanes take their turns in order, so those that share an address all count.
+void apply_atomic(Program& p, const Instr& in, const Access& access, const Plane& old) {
+  const Shape& shape = access.shape;
+  const DType type = access.type;
+  const int64_t size = access.size, width = lane_bytes(type);
+  const Convert unpack = lanes().decode(type), pack = lanes().encode(type);
+  const Plane values = in.kernel ? to_lanes(p.operand(in, 2), type, shape, shape.dims)
+                                 : encode(p.operand(in, 2), type, shape);
+  const Plane expected = in.operands.size() > 3 ? encode(p.operand(in, 3), type, shape) : Plane();
+  const Plane wide(shape, width), result(shape, width), packed(shape, size);
+  for (const Run& run : access.runs) {
+    char* before =
+        static_cast<char*>(memcpy(old.as() + run.lane * size, at(run.address), run.count * size));
+    const char* after = values.as() + run.lane * values.width;
+    if (in.kernel) {
+      if (unpack) unpack(wide.as(), before, run.count);
+      const void* inputs[] = {unpack ? wide.as() : before, after};
+      in.kernel(result.as(), inputs, run.count);
+      if (in.round) in.round(result.as(), run.count);
+      if (pack) pack(packed.as(), result.as(), run.count);
+      after = pack ? packed.as() : result.as();
+    } else if (expected) {
+      for (int64_t i = 0; i < run.count * size; i += size) {
+        const bool equal = !memcmp(before + i, expected.as() + run.lane * size + i, size);
+        memcpy(packed.as() + i, (equal ? after : before) + i, size);
+      }
+      after = packed.as();
+    }
+    write_run(p, access, run, after);
+  }
+}
+
+// Taints the lanes whose update took finite numbers to an infinity.
+void watch_atomic_finite(Program& p, const Instr& in, const Access& access, const Value& old) {
+  const Shape& shape = access.shape;
+  Plane packed = Plane::zeros(shape, access.size);
+  for (const Run& run : access.runs)
+    memcpy(packed.as() + run.lane * access.size, at(run.address), run.count * access.size);
+  Value now = decode(std::move(packed), access.type, shape);
+  const Plane inputs = merge_taint(float_classes(old, access.type, shape),
+                                   float_classes(p.operand(in, 2), access.type, shape), shape);
+  if (all_bits(taint_where(inputs, p.operand(in, 1), true, shape), shape)) return;
+  watch_finite(p, in, inputs, now);
+  p.use(all_bits(now.taint, shape), in, Sink::store);
+}
+
+// The operands after the mask are the value and, for a compare-and-swap, what is expected.
+void atomic(Program& p, const Instr& in) {
+  if (check_address_only(p, in, Touch::update)) return;
+  Plane stored = use_stored(p, in, 2);
+  const Shape& shape = p.operand_shape(in, 0);
+  if (in.operands.size() > 3) stored = merge_taint(stored, use_stored(p, in, 3), shape);
+  Access access(p, in, Touch::update, true);
+  if (!access.runs.empty()) p.launch.wait_for_turn(p.worker);
+  read_marks(p, in, access);
+  watch_races(p, in, access, Touch::update, nullptr);
+  Plane old = Plane::zeros(shape, access.size);
+  apply_atomic(p, in, access, old);
+  if (in.detail != "xchg") {
+    p.use(all_bits(access.taint, shape), in, Sink::store);
+    stored = mark_computed(merge_taint(stored, access.taint, shape), shape, p.causes);
+  }
+  write_marks(p, in, access, stored);
+  Value out = decode(std::move(old), access.type, shape);
+  if (p.launch.settings.watch_finite && is_float(access.type))
+    watch_atomic_finite(p, in, access, out);
+  out.taint = access.taint;
+  p.set(in, std::move(out));
+}
+
+constexpr OpEntry kTable[] = {{"load", load}, {"store", store}, {"atomic", atomic}};
+
+}  // namespace
+
+const OpTable kMemoryOps = kTable;
+
+}  // namespace tw

@@ -1,0 +1,39 @@
+// The instructions, by family. One that is in no table is a vector loop under its own name.
+#pragma once
+#include <span>
+
+#include "vm/program.h"
+
+namespace tw {
+
+struct OpEntry {
+  const char* name;
+  Handler handler;
+};
+using OpTable = std::span<const OpEntry>;
+
+extern const OpTable kControlOps, kIntegerOps, kPointerOps, kElementwiseOps, kShapeOps, kCombineOps,
+    kMemoryOps;
+
+void elementwise(Program& p, const Instr& in);
+
+// The result of an instruction's vector loop, without shadows.
+Value compute(const Program& p, const Instr& in);
+
+// The taint of a result that depends on the same lane of every operand.
+Plane spread_taint(const Program& p, const Instr& in);
+
+// A value with the same lanes and no shadows.
+Value bare(const Value& value);
+
+// Keeps `exact` as the shadow of `value` if any lane differs.
+void attach_exact(Value& value, Plane exact, int32_t wrap_site, DType type, const Shape& shape);
+
+// Whether each lane of a float is finite (0), infinite (1) or NaN (2).
+Plane float_classes(const Value& value, DType type, const Shape& shape);
+
+// Taints the lanes of `result` that are the first to be infinite or NaN, and clears the finite
+// ones. `inputs` holds, for each lane, the worst class among the lanes that it was computed from.
+void watch_finite(Program& p, const Instr& in, const Plane& inputs, Value& result);
+
+}  // namespace tw

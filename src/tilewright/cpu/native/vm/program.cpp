@@ -1,0 +1,123 @@
+#include "vm/program.h"
+
+#include "launch/launch.h"
+
+namespace tw {
+
+Program::Program(Launch& launch, int worker) : launch(launch), code(launch.code), worker(worker) {
+  registers.reserve(code.registers.size());
+  for (const Register& reg : code.registers) registers.emplace_back(reg.bits);
+}
+
+void Program::start(int64_t program) {
+  const auto& grid = launch.settings.grid;
+  id = program;
+  coordinates[0] = id % grid[0];
+  coordinates[1] = id / grid[0] % grid[1];
+  coordinates[2] = id / grid[0] / grid[1];
+  for (size_t i = 0; i < code.parameters.size(); i++) {
+    Value& parameter = registers[code.parameters[i]] = Value(launch.arguments[i].bits);
+    parameter.region = launch.arguments[i].region;
+  }
+  next = code.instrs.data();
+  causes.clear();
+  changes_seen.clear();
+  unfenced.clear();
+  steps_ = 0;
+  muted_ = false;
+}
+
+void Program::run() {
+  for (status = Status::running; status == Status::running;) {
+    const Instr& in = *next++;
+    in.run(*this, in);
+    for (const int32_t reg : in.dying) registers[reg].each_plane([](Plane& plane) { plane = {}; });
+  }
+}
+
+Program::Status Program::resume() {
+  run();
+  return status;
+}
+
+std::vector<Value> Program::combine(const Instr& enter, std::span<const Value> lists,
+                                    int64_t count) {
+  const Instr& leave = code.instrs[enter.params[0]];
+  const int64_t at_once = enter.flags & kPerLane ? 1 : count;
+  auto type_of = [&](int32_t reg) { return code.registers[reg].type; };
+  std::vector<std::vector<Value>> parts(leave.results.size());
+  combiner_shape_ = Shape::line(at_once);
+  in_combiner = true;
+  for (int32_t lane = 0; lane < count; lane += at_once) {
+    if (launch.stopped) throw Stopped{};
+    for (size_t i = 0; i < lists.size(); i++)
+      registers[enter.results[i]] =
+          from_list(at_once == count ? lists[i] : take(lists[i], &lane, 1),
+                    type_of(enter.results[i]), combiner_shape_);
+    branch_taint = 0;
+    next = &enter + 1;
+    run();
+    for (size_t i = 0; i < parts.size(); i++) {
+      Value yielded = operand(leave, i);
+      if (branch_taint)
+        yielded.taint = merge_taint(yielded.taint, repeat(&branch_taint, 4, {}, 0), {});
+      parts[i].push_back(to_list(yielded, operand_type(leave, i), combiner_shape_));
+    }
+  }
+  in_combiner = false;
+  status = Status::running;
+  std::vector<Value> yielded;
+  for (size_t i = 0; i < parts.size(); i++) {
+    // Joining in pairs keeps the copying to n log n.
+    for (int64_t span = 1; span < int64_t(parts[i].size()); span *= 2)
+      for (int64_t at = 0; at + span < count; at += 2 * span)
+        parts[i][at] = concat(parts[i][at], span, std::exchange(parts[i][at + span], Value()),
+                              std::min(span, count - at - span), operand_type(leave, i));
+    yielded.push_back(std::move(parts[i][0]));
+  }
+  return yielded;
+}
+
+void Program::report(Fault fault) {
+  if (muted_) return;
+  for (const Fault& known : faults)
+    if (known.key() == fault.key()) return;
+  fault.program = id;
+  faults.push_back(fault);
+}
+
+bool Program::has_reported(int32_t site) const {
+  return std::ranges::any_of(faults, [&](const Fault& fault) {
+    return fault.site == site && fault.reason != Reason::inside_other_view &&
+           fault.reason != Reason::no_other;
+  });
+}
+
+void Program::use(uint32_t bits, const Instr& in, Sink sink) {
+  if (in.flags & kUnused) return;
+  if (sink != Sink::store) bits &= ~causes.non_finite;
+  const bool computed = bits & kComputedBit;
+  for (bits &= kCauseBits; bits; bits &= bits - 1) {
+    Fault fault = causes.lowest(bits);
+    if (fault.reason == Reason::none) continue;
+    if (fault.reason == Reason::unwritten && sink == Sink::store)
+      fault.reason = computed ? Reason::unwritten_computed : Reason::unwritten_copied;
+    fault.sink = sink;
+    fault.sink_site = in.site;
+    report(fault);
+  }
+}
+
+void Program::mute() {
+  muted_ = true;
+  launch.forgive_all();
+}
+
+void Program::count_step(const Instr& loop) {
+  if (launch.stopped.load(std::memory_order_relaxed)) throw Stopped{};
+  if (++steps_ <= launch.settings.max_steps) return;
+  report({Reason::step_limit, loop.site});
+  throw Stopped{};
+}
+
+}  // namespace tw

@@ -1,0 +1,104 @@
+// One program of a launch: its registers, where it is, and what it has done wrong.
+#pragma once
+#include <span>
+
+#include "memory/intervals.h"
+#include "races/footprint.h"
+#include "vm/code.h"
+#include "vm/taint.h"
+
+namespace tw {
+
+class Launch;
+
+// Lanes that lie side by side in memory.
+struct Run {
+  int64_t address;
+  int32_t lane, count;
+  Region* region;
+  bool astray;  // executed, but already reported or the result of garbage: check it no further
+};
+
+struct Printed {
+  int64_t program;
+  int32_t site, operand;
+  const Shape* shape;
+  std::string lanes;  // separated by spaces
+};
+
+// Thrown to leave a program when its launch is over.
+struct Stopped {};
+
+class Program {
+ public:
+  enum class Status {
+    running,
+    finished,
+    waiting,  // gave way in a loop that polls memory
+    stuck,    // likewise, and nothing will change for it until another program writes
+  };
+
+  Program(Launch& launch, int worker);
+
+  void start(int64_t program);
+  Status resume();
+  // Runs the combiner that follows `enter` on `count` lanes, and returns what it yields.
+  std::vector<Value> combine(const Instr& enter, std::span<const Value> lists, int64_t count);
+
+  const Value& operand(const Instr& in, int i) const { return registers[in.operands[i]]; }
+  DType operand_type(const Instr& in, int i) const { return code.registers[in.operands[i]].type; }
+  const Shape& operand_shape(const Instr& in, int i) const { return shape_of(in.operands[i]); }
+  DType type(const Instr& in) const { return code.registers[in.results[0]].type; }
+  const Shape& shape(const Instr& in) const { return shape_of(in.results[0]); }
+  const Shape& shape_of(int32_t reg) const {
+    const Shape* fixed = code.registers[reg].shape;
+    return fixed ? *fixed : combiner_shape_;
+  }
+  void set(const Instr& in, Value&& value) { registers[in.results[0]] = std::move(value); }
+
+  void report(Fault fault);
+  bool has_reported(int32_t site) const;
+  // Reports the causes in `bits`, whose value has reached `sink`.
+  void use(uint32_t bits, const Instr& in, Sink sink);
+  // Whatever the program does next is a symptom of a fault that has been reported.
+  void mute();
+  void count_step(const Instr& loop);
+
+  Launch& launch;
+  const Code& code;
+  const int worker;
+  int64_t id = 0;
+  int32_t coordinates[3] = {};
+  std::vector<Value> registers;
+  const Instr* next = nullptr;
+  Status status = Status::running;
+
+  Causes causes;
+  std::vector<Fault> faults;
+  FootprintLog footprint;
+  bool in_combiner = false;
+  uint32_t branch_taint = 0;  // of the conditions that a combiner has branched on
+  const Instr* waiting_at = nullptr;
+  std::vector<std::pair<const Instr*, int64_t>> changes_seen;  // by each while loop
+
+  // The stores since the last barrier, by address.
+  struct Stored {
+    int32_t site, lane, lane_step;
+    int64_t address, lanes;
+    bool operator==(const Stored&) const = default;
+  };
+  Intervals<Stored> unfenced;
+
+  // Scratch space of single instructions, kept for its capacity.
+  std::vector<Run> runs, spare_runs;
+  std::vector<Value> spare_values;
+
+ private:
+  void run();
+
+  Shape combiner_shape_;
+  int64_t steps_ = 0;
+  bool muted_ = false;
+};
+
+}  // namespace tw

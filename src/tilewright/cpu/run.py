@@ -1,0 +1,186 @@
+"""Runs a compiled kernel on the native engine."""
+
+import ctypes
+import json
+import math
+import os
+import struct
+import threading
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from tilewright.cpu.code import Use
+from tilewright.cpu.compile import Compiled
+from tilewright.cpu.library import engine
+from tilewright.cpu.lower.builder import unsupported
+from tilewright.errors import UnsupportedError
+
+_POLL_MS = 100
+# Starting a thread costs about as much as computing this many lanes.
+_LANES_PER_THREAD = 200_000
+
+# As on one stream of a GPU, launches run one at a time.
+_one_launch = threading.RLock()
+
+
+class Tensor(Protocol):
+    @property
+    def address(self) -> int: ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def storage_address(self) -> int: ...
+    @property
+    def storage_bytes(self) -> int: ...
+
+
+Argument = Tensor | bool | int | float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    grid: tuple[int, int, int]
+    threads: int | None = None  # at most; by default, one for each core
+    resident: int  # how many programs the GPU can keep alive at once
+    max_steps: int  # loop turns in one program
+    origin: int = 0  # the number that marks in memory give to site 0
+    order: int = 0  # 0 runs the programs in order, 1 in reverse, and others scatter them
+    addresses_only: bool = False
+    undo: bool = False  # leave memory as it was
+    watch_finite: bool = False
+    per_lane: bool = False  # take no shortcut, so that tests can check the shortcuts
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong at one site. The details are of the first program at fault."""
+
+    reason: str
+    site: int
+    other_site: int  # the other side of a race, or the instruction that wrapped
+    sink: str  # what a suspect value reached: an "address", "mask", "branch" or "store"
+    sink_site: int
+    detail: int
+    program: int
+    other_program: int
+    programs: int
+    lanes: int
+    first_lane: int
+    last_lane: int
+    first_address: int
+    last_address: int
+    argument: int  # or -1, for memory that the kernel reached through an integer
+    storage_address: int
+    storage_bytes: int
+
+
+@dataclass(frozen=True)
+class Printed:
+    program: int
+    site: int
+    operand: int  # or -1, if only the prefix is printed
+    shape: tuple[int, ...]
+    lanes: str  # separated by spaces
+
+
+@dataclass(frozen=True)
+class Outcome:
+    faults: list[Fault]
+    printed: list[Printed]
+    print_cut: bool
+
+
+class _Loaded:
+    def __init__(self, compiled: Compiled, text: str) -> None:
+        number = ctypes.c_int32()
+        self.handle = engine().tw_load(text.encode(), number)
+        if not self.handle:
+            site = compiled.site(number.value)
+            raise unsupported(f"`{site.name}`, which the CPU engine lacks", site.frames)
+        weakref.finalize(self, engine().tw_unload, self.handle).atexit = False
+
+
+class Executable:
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
+        self._whole = _Loaded(compiled, compiled.text)
+
+    @cached_property
+    def _addresses(self) -> _Loaded:
+        assert self.compiled.addresses_text is not None
+        return _Loaded(self.compiled, self.compiled.addresses_text)
+
+    def run(
+        self,
+        arguments: Sequence[Argument],
+        settings: Settings,
+        progress: Callable[[int], None] | None = None,
+        before_undo: Callable[[list[tuple[int, int]]], None] | None = None,
+    ) -> Outcome:
+        """`before_undo` gets ranges of addresses that hold everything the launch wrote."""
+        library = engine()
+        code = self._addresses if settings.addresses_only else self._whole
+        words = self._pack(arguments, settings)
+        with _one_launch:
+            job = None
+            try:
+                job = library.tw_start(code.handle, words)
+                while job and (done := library.tw_wait(job, _POLL_MS)) >= 0:
+                    if progress:
+                        progress(done)
+                result = json.loads(library.tw_result(job)) if job else None
+                if result and before_undo:
+                    before_undo(json.loads(library.tw_changed(job)))
+            finally:
+                if job:
+                    library.tw_finish(job, settings.undo)
+        if not result or result["out_of_memory"]:
+            raise UnsupportedError("this machine has too little memory to check the launch")
+        return Outcome(
+            [Fault(**fault) for fault in result["faults"]],
+            [Printed(*head, tuple(shape), lanes) for *head, shape, lanes in result["printed"]],
+            bool(result["print_cut"]),
+        )
+
+    def _pack(self, arguments: Sequence[Argument], settings: Settings) -> bytes:
+        compiled, programs = self.compiled, math.prod(settings.grid)
+        threads = settings.threads or min(
+            len(os.sched_getaffinity(0)), programs * compiled.work // _LANES_PER_THREAD + 1
+        )
+        allowed = Use.READS if settings.addresses_only else -1
+        words = array("q", settings.grid)
+        words.extend((min(threads, programs), settings.resident, settings.max_steps))
+        words.extend((settings.origin, settings.order, settings.undo, settings.watch_finite))
+        words.extend((settings.per_lane, compiled.wild_uses & allowed))
+        for argument, dtype, uses in zip(arguments, compiled.dtypes, compiled.uses, strict=True):
+            if isinstance(argument, int | float):
+                words.extend((_lane_bits(argument, dtype), uses & allowed, -1))
+                continue
+            words.extend((argument.address, uses & allowed, len(argument.shape)))
+            words.extend((argument.storage_address, argument.storage_bytes, argument.itemsize))
+            words.extend(argument.shape + argument.strides)
+        return words.tobytes()
+
+
+def _lane_bits(value: float, dtype: str) -> int:
+    """A scalar argument as a lane holds it."""
+    if dtype == "f64":
+        return int(struct.unpack("q", struct.pack("d", value))[0])
+    if dtype in ("f32", "f16", "bf16"):
+        if dtype == "f16":
+            fits = not abs(value) >= 65520
+            value = struct.unpack("e", struct.pack("e", value))[0] if fits else value * math.inf
+        bits = int(struct.unpack("i", bytes(ctypes.c_float(value)))[0])
+        return bits & ~0xFFFF if dtype == "bf16" else bits  # Triton's launcher truncates too
+    if dtype == "i1":
+        return bool(value)
+    half = 1 << (63 if dtype == "ptr" else int(dtype[1:]) - 1)
+    return (int(value) + half) % (2 * half) - half
