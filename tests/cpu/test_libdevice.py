@@ -38,7 +38,7 @@ SYMBOLS = declared_symbols()
 
 @tl.core.extern
 def call(symbol, operands, to, _semantic=None):
-    signature = {tuple(x.dtype for x in operands): ("__nv_" + symbol.value, to)}
+    signature = {tuple(x.dtype for x in operands): ("__nv_" + getattr(symbol, "value", symbol), to)}
     return tl.core.extern_elementwise("", "", list(operands), signature, True, _semantic=_semantic)
 
 
