@@ -34,6 +34,7 @@ def check(monkeypatch, capfd):
     """Runs the command here. Gives its exit code, stdout and stderr."""
     monkeypatch.setattr(cli.script, "wait_for_leftovers", lambda: None)  # it would end pytest's
     monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     return lambda *args: (cli.main(["check", *args]), *capfd.readouterr())
@@ -64,7 +65,10 @@ thread.join()
         ("copy(8); raise SystemExit(5)", 3, "status 5"),
         ("copy_kernel[(1,)](torch.ones(8), torch.ones(8))", 3, "cpu tensor?"),
         ("def", 3, "SyntaxError"),
-        ("import os, sys; os.system(sys.executable + ' -V')", 0, "kernels were NOT CHECKED"),
+        ("import os, sys; copy(8); os.system(sys.executable + ' -c pass')", 0, "no errors"),
+        ("import os, sys; os.system(sys.executable + ' -u -I -c pass')", 2, "cannot be checked"),
+        ("import os, sys; os.system(f'PYTHONPATH=. {sys.executable} -V')", 2, "cannot be checked"),
+        ("import sys; sys.excepthook = lambda *error: 1 / 0; assert False", 3, "AssertionError"),
     ],
 )
 def test_exit_codes(write, check, body, code, said):
@@ -118,6 +122,44 @@ def test_a_baseline_accepts_todays_findings(write, check):
     status, _, stderr = check("--baseline", "known.json", "script.py")
     assert status == 0
     assert "1 in the baseline" in stderr
+
+
+def test_the_scripts_excepthook_gets_its_exception(write, check):
+    body = """
+        import sys
+        def hook(kind, error, frames):
+            print("hooked", error, "in", frames.tb_frame.f_globals["__name__"])
+            sys.exit(0)
+        sys.excepthook = hook
+        raise ValueError("this")
+    """
+    status, stdout, stderr = check(write(body))
+    assert (status, stdout) == (3, "hooked this in __main__\n")
+    assert "Traceback" not in stderr
+
+
+def test_a_python_started_by_subprocess_is_checked(write, check):
+    write("copy(4)", "child.py")
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('customized')")
+    body = """
+        import os, subprocess, sys
+        path = os.pathsep.join(["site", *sys.path])
+        subprocess.run([sys.executable, "child.py"], env={**os.environ, "PYTHONPATH": path})
+    """
+    status, stdout, stderr = check(write(body))
+    assert (status, stdout) == (1, "customized\n")
+    assert "--> child.py:9 in copy_kernel" in stderr
+    assert "checked 1 launch" in stderr
+
+
+def test_a_child_that_cannot_import_tilewright_is_not_clean(write, check):
+    Path("torch.py").touch()
+    Path("child.py").write_text("import sys; sys.modules['tilewright'] = None; import torch")
+    body = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)"
+    status, _, stderr = check(write(body, "tool/script.py"))
+    assert status == 2
+    assert f"the child process {sys.executable} cannot be checked" in stderr
 
 
 def test_version(capsys):

@@ -1,12 +1,15 @@
 """Launches on a real GPU's tensors: copy their storages to the host, and back afterwards."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 
-from tilewright.capture.launch import Argument, Descriptor, Executor, Launch, Pointer
+from tilewright.capture.launch import Argument, Descriptor, Executor, Launch, Pointer, Scalar
 from tilewright.capture.scope import refuse
+from tilewright.ir import types
+from tilewright.ir.parse import parse_module
 
 
 def execute_on_copies(launch: Launch, execute: Executor) -> None:
@@ -15,6 +18,12 @@ def execute_on_copies(launch: Launch, execute: Executor) -> None:
         refuse(
             f"the launch at {launch.caller} is being captured in a CUDA graph on a real GPU, "
             "where its inputs cannot be read: check it before the capture"
+        )
+    if _follows_raw_addresses(launch):
+        refuse(
+            f"`{launch.kernel.name}`, launched at {launch.caller}, follows addresses that are not "
+            "passed as tensors, which cannot be copied from a real GPU: run the script with "
+            "`tilewright check`, or open the check before the first CUDA call"
         )
     torch.cuda.synchronize()
     copies: dict[int, tuple[Any, Any]] = {}
@@ -40,3 +49,17 @@ def execute_on_copies(launch: Launch, execute: Executor) -> None:
     if not launch.trial:
         for storage, copy in copies.values():
             storage.copy_(copy)
+
+
+def _follows_raw_addresses(launch: Launch) -> bool:
+    ttir = launch.kernel.ttir
+    if '"tt.int_to_ptr"' in ttir or "!tt.ptr<!tt.ptr<" in ttir:
+        return True
+    given = (launch.args[index] for index in _pointer_parameters(ttir))
+    return any(isinstance(argument, Scalar) and argument.value for argument in given)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pointer_parameters(ttir: str) -> list[int]:
+    parameters = parse_module(ttir).entry.regions[0][0].args
+    return [n for n, value in enumerate(parameters) if isinstance(value.type, types.Pointer)]

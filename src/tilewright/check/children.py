@@ -1,4 +1,4 @@
-"""Carries a check into the processes that `multiprocessing` starts, and their reports back."""
+"""Carries a check into the processes that a script starts, and their reports back."""
 
 import contextlib
 import functools
@@ -7,22 +7,30 @@ import multiprocessing.spawn
 import os
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilewright.capture.patching import replaced
+from tilewright.capture.patching import environment, replaced
 from tilewright.check.report import Report
 
 _PYTHON = re.compile(r"(^|\s)(?!-)(\S*/)?(python[\d.]*|pytest|torchrun)(\s|$)|^\S+\.py(\s|$)")
 # These either report back or make a report of their own. The last is a pytest-xdist worker.
 _CHECKED = re.compile(r"from multiprocessing|\s-m tilewright\s|--tilewright|sys\.stdin\.readline")
+_DROPS_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\benv\s+-i?\s")
+_IGNORES_PATH = re.compile(r"(-[XW]\s*\S+\s+|-[bBdOPqsuv]+\s+)*-[bBdOPqsuv]*[EIS]")
+_SPAWNS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"})
 
-_listeners: list[Callable[[str], None]] = []
+_TICKET, _PATH = "TILEWRIGHT_PARENT_CHECK", "PYTHONPATH"
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
+
+has_own_check = False  # read by `startup/sitecustomize.py`
+_carriers: list[tuple[str, Callable[[str], None]]] = []
 
 
 def _fresh_path() -> Path:
@@ -53,7 +61,7 @@ class Spool:
         except FileNotFoundError:
             return []
         self._read_bytes += sum(map(len, lines))
-        return [Report.from_json(json.loads(line)) for line in lines]
+        return [Report.from_json(Report().to_json() | json.loads(line)) for line in lines]
 
 
 @dataclass(frozen=True)
@@ -78,14 +86,41 @@ def first_in_spawned_children(function: Callable[..., None], *args: object) -> I
 
 
 @contextlib.contextmanager
-def on_unchecked_child(notify: Callable[[str], None]) -> Iterator[None]:
-    """Hears a notice for each Python that is started in a way that carries no check along."""
+def carried_into_subprocesses(
+    ticket: Mapping[str, object], on_escape: Callable[[str], None]
+) -> Iterator[None]:
+    """Hands `ticket` to `startup/sitecustomize.py` in each Python below this process.
+
+    `on_escape` hears of a Python that is started in a way that leaves the ticket behind.
+    """
     _start_auditing()
-    _listeners.append(notify)
+    _carriers.append((json.dumps(ticket), on_escape))
+    start, system = subprocess.Popen.__init__, os.system
+
+    @functools.wraps(start)
+    def start_with_ticket(*args: Any, env: Mapping[Any, Any] | None = None, **kwargs: Any) -> None:
+        start(*args, env=_with_ticket(os.environ if env is None else env), **kwargs)
+
+    def system_with_ticket(command: Any) -> int:
+        wanted = _with_ticket(os.environ)
+        with environment(_TICKET, wanted[_TICKET]), environment(_PATH, wanted[_PATH]):
+            return system(command)
+
     try:
-        yield
+        with (
+            replaced(subprocess.Popen, "__init__", start_with_ticket),
+            replaced(os, "system", system_with_ticket),
+        ):
+            yield
     finally:
-        _listeners.remove(notify)
+        _carriers.pop()
+
+
+def _with_ticket(variables: Mapping[Any, Any]) -> dict[str, str]:
+    plain = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+    others = [entry for entry in plain.get(_PATH, "").split(os.pathsep) if entry != _STARTUP]
+    path = os.pathsep.join([_STARTUP, *others] if any(others) else [_STARTUP])
+    return {**plain, _TICKET: _carriers[-1][0], _PATH: path}
 
 
 @functools.cache  # an audit hook cannot be removed
@@ -94,15 +129,19 @@ def _start_auditing() -> None:
 
 
 def _audit(event: str, details: tuple[Any, ...]) -> None:
-    if event not in ("subprocess.Popen", "os.system") or not _listeners:
+    if event not in _SPAWNS or not _carriers:
         return
     words = details[0] if event == "os.system" else details[1]
+    variables = (event != "os.system" and details[-1]) or os.environ
     if isinstance(words, str | bytes | os.PathLike):
         words = [words]
     texts = [os.fsdecode(word) for word in words]
-    if _PYTHON.search(plain := " ".join(texts)) and not _CHECKED.search(plain):
+    if not (python := _PYTHON.search(plain := " ".join(texts))) or _CHECKED.search(plain):
+        return
+    before, after = plain[: python.end()], plain[python.end() :]
+    if _TICKET not in variables or _DROPS_PATH.search(before) or _IGNORES_PATH.match(after):
         command = textwrap.shorten(plain if len(texts) == 1 else shlex.join(texts), 200)
-        _listeners[-1](
-            f"another Python was started, whose kernels were NOT CHECKED: `{command}`; "
-            "run it under `tilewright check` too"
+        _carriers[-1][1](
+            f"`{command}` cannot be checked, since it starts a Python that does not see this "
+            "process's PYTHONPATH: start it with `subprocess`, or under `tilewright check`"
         )

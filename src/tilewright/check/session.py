@@ -11,7 +11,8 @@ from typing import Any
 
 from tilewright.capture.interception import intercept, require_support
 from tilewright.capture.launch import Launch
-from tilewright.check.children import Spool, first_in_spawned_children, on_unchecked_child
+from tilewright.check import children
+from tilewright.check.children import Spool
 from tilewright.check.console import Console
 from tilewright.check.options import Options
 from tilewright.check.report import Report
@@ -47,6 +48,7 @@ class Session:
         self.crashed = False  # whether tilewright itself raised an exception by mistake
         self._console = console
         self._judges_nested = judges_nested
+        self._hears_nested = True
         self._outer: Session | None = None
         self._spool = Spool()
         self._lock = threading.RLock()
@@ -55,6 +57,7 @@ class Session:
     def running(self) -> Iterator[None]:
         """Launches are checked until the block ends."""
         options = self.settings.options
+        children.has_own_check = True
         require_support(options.gpu)
         from tilewright.check.checker import Checker
 
@@ -75,8 +78,8 @@ class Session:
                     self._console.kernel_output,
                 )
             )
-            stack.enter_context(first_in_spawned_children(_check_child, options, self._spool))
-            stack.enter_context(on_unchecked_child(self._notice))
+            stack.enter_context(children.first_in_spawned_children(join_parent, self._ticket, True))
+            stack.enter_context(children.carried_into_subprocesses(self._ticket, self._refuse))
             stack.enter_context(
                 intercept(
                     options.gpu,
@@ -84,7 +87,7 @@ class Session:
                     max_configs=options.max_configs,
                     shared_memory=options.shared_memory,
                     on_tuning=lambda tuning: self.record(Report(autotune=[tuning])),
-                    on_unsupported=lambda error: self.record(Report(unsupported=[str(error)])),
+                    on_unsupported=self._refuse,
                     on_notice=self._notice,
                 )
             )
@@ -103,7 +106,7 @@ class Session:
             news = self.report.merge(sorted_out)
         for finding in news:
             self._console.found(finding)
-        if self._outer is not None:
+        if self._outer is not None and self._outer._hears_nested:
             counts = Report(launches=event.launches, trials=event.trials, autotune=event.autotune)
             self._outer.record(event if self._outer._judges_nested else counts)
 
@@ -126,6 +129,15 @@ class Session:
             report, self.report = self.report, Report()
         return report
 
+    @property
+    def _ticket(self) -> dict[str, Any]:
+        """What a child process needs to join this check."""
+        options, spool = _as_keywords(self.settings.options), self._spool
+        return {"options": options, "spool": str(spool.path), "reader_pid": spool.reader_pid}
+
+    def _refuse(self, reason: object) -> None:
+        self.record(Report(unsupported=[str(reason)]))
+
     def _notice(self, text: str) -> None:
         self.record(Report(notices=[text]))
 
@@ -145,7 +157,7 @@ class Session:
             self.record(Report(interrupted=True))
             raise
         except TilewrightError as error:
-            self.record(Report(unsupported=[str(error)]))
+            self._refuse(error)
             raise
         except Exception as error:
             # The script may catch this, and the launch must not pass for clean.
@@ -154,7 +166,7 @@ class Session:
                 f"tilewright failed on `{launch.kernel.name}`, launched at {launch.caller}, "
                 f"which is a bug in tilewright: {error!r}"
             )
-            self.record(Report(unsupported=[reason]))
+            self._refuse(reason)
             raise
         finally:
             self._console.launch_ended()
@@ -166,9 +178,14 @@ def _as_keywords(options: Options) -> dict[str, Any]:
     return {each.name: getattr(options, each.name) for each in fields if each.init}
 
 
-def _check_child(options: Options, spool: Spool) -> None:
-    session = Session(Settings(options), Console())
-    session._spool = spool
+def join_parent(ticket: dict[str, Any], same_program: bool = False) -> None:
+    """Checks the rest of this process for another one, which gave it `ticket`.
+
+    Unless it runs the `same_program`, a check that it opens itself makes a report of its own.
+    """
+    session = Session(Settings(Options(**ticket["options"])), Console())
+    session._spool = Spool(Path(ticket["spool"]), ticket["reader_pid"])
+    session._hears_nested = same_program
     stack = contextlib.ExitStack()
     stack.enter_context(session.running())
     atexit.register(stack.close)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -85,14 +86,16 @@ class _Run:
         self._session = Session(settings, self._console)
         self._pid = os.getpid()
         self._finishing = threading.RLock()
+        self._raised = False
         self._code: ExitCode | None = None
 
     def check(self, program: script.Script) -> int:
         with process.on_interrupt(self._stop), self._session.running():
             try:
                 with process.on_abrupt_exit(lambda status: self._finish(failed=status != 0)):
+                    hook = sys.excepthook
                     failure = script.run_script(program)
-                    self._show_failure(failure)
+                    self._show_failure(failure, hooked=sys.excepthook is not hook)
                     script.wait_for_leftovers()
             except KeyboardInterrupt:
                 self._stop()
@@ -101,11 +104,15 @@ class _Run:
             return status if isinstance(status, int) else int(failure is not None)
         return self._finish(failed=failure is not None)
 
-    def _show_failure(self, failure: BaseException | None) -> None:
-        process.flush_streams()
+    def _show_failure(self, failure: BaseException | None, *, hooked: bool) -> None:
         if isinstance(failure, TilewrightError):
             self._session.record(Report(unsupported=[str(failure)]))
-        elif failure is not None:
+            return
+        if hooked and failure is not None and not isinstance(failure, SystemExit):
+            self._raised = True  # whatever status the hook exits with
+            failure = script.call_excepthook(failure)
+        process.flush_streams()
+        if failure is not None:
             text = script.failure_text(failure, with_our_frames=self._session.crashed)
             self._console.write(text + "\n")
 
@@ -118,6 +125,7 @@ class _Run:
     def _finish(self, *, failed: bool) -> ExitCode:
         with self._finishing:
             if self._code is None:
+                failed |= self._raised
                 report = self._session.take_report()
                 self._session.discard_spool()
                 self._code = self._exit_code(report, failed)

@@ -91,6 +91,21 @@ def wait_for_leftovers() -> None:
     atexit._run_exitfuncs()
 
 
+def call_excepthook(error: BaseException) -> BaseException | None:
+    """Gives `error` to the script's own hook. Returns the exception that is left to show."""
+    frames = error.__traceback__
+    while frames is not None and _is_plumbing(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    try:
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    except (KeyboardInterrupt, SystemExit):
+        return None
+    except BaseException as second:
+        second.__context__ = error
+        return second
+    return None
+
+
 def failure_text(error: BaseException, *, with_our_frames: bool) -> str:
     """What Python would print for `error`, without the frames between the script and us."""
     if isinstance(error, SystemExit):
