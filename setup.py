@@ -1,5 +1,6 @@
 """Builds the CPU engine: a plain C++ library that the package loads with ctypes."""
 
+import hashlib
 import os
 import platform
 import shlex
@@ -21,6 +22,7 @@ FLAGS = [
     *("-fno-strict-aliasing", f"-I{NATIVE}", f"-I{INCLUDE}"),
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"] if platform.machine() == "x86_64" else []
+UNIT_FLAGS = {"avx2": [*AVX2, "-funroll-loops"], "libdevice": ["-O2"]}
 NO_COMPILER = (
     "tilewright needs a C++20 compiler, and none was found. Install GCC 11 or newer "
     "(`apt install g++`, `dnf install gcc-c++`), or set CXX to a compiler."
@@ -42,22 +44,32 @@ class BuildEngine(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         command = compiler()
-        newest_header = max(Path(header).stat().st_mtime for header in ext.depends)
+        work = Path(self.build_temp)
+        work.mkdir(parents=True, exist_ok=True)
 
         def run(*arguments: object) -> None:
             if subprocess.run([*command, *map(str, arguments)]).returncode:
                 raise CompileError(f"{command[0]} failed; tilewright needs C++20 (GCC 11 or newer)")
 
-        def compile_one(source: Path) -> Path:
-            target = Path(self.build_temp, source.relative_to(NATIVE)).with_suffix(".o")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            changed = max(newest_header, source.stat().st_mtime)
-            if self.force or not target.exists() or target.stat().st_mtime < changed:
-                run(*(AVX2 if source.stem == "avx2" else []), "-c", source, "-o", target)
+        def compile_unit(name: str, sources: list[Path]) -> Path:
+            """Sources compiled as one unit share the parsing of headers, and inline each other."""
+            unit = "".join(f'#include "{path.relative_to(NATIVE)}"\n' for path in sources)
+            (work / f"{name}.cpp").write_text(unit)
+            flags = [*UNIT_FLAGS.get(name, []), work / f"{name}.cpp"]
+            # An object is named for all that went into it, so an unchanged one is reused.
+            run(*flags, "-E", "-o", work / f"{name}.ii")
+            recipe = repr([command, flags]).encode() + (work / f"{name}.ii").read_bytes()
+            target = work / f"{name}-{hashlib.sha256(recipe).hexdigest()[:16]}.o"
+            if self.force or not target.exists():
+                run(*flags[:-1], "-c", work / f"{name}.ii", "-o", target)
             return target
 
+        units: dict[str, list[Path]] = {"engine": []}
+        for source in map(Path, ext.sources):
+            name = source.stem if source.parent.name == "lanes" else "engine"
+            units.setdefault(name, []).append(source)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, map(Path, ext.sources)))
+            objects = list(pool.map(compile_unit, units, units.values()))
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         run("-shared", *objects, "-o", library)

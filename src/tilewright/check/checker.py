@@ -77,9 +77,9 @@ class Checker:
             self._output(printed_text(job, outcome))
 
     def _check_whole(self, job: Job, settings: Settings) -> Outcome:
-        if job.reaches_other_memory:
+        if deferred.any_waiting() and job.reaches_other_memory:
             deferred.settle_all()
-        else:
+        elif deferred.any_waiting():
             deferred.settle(job.reads, job.writes)
         if self._options.shake and math.prod(settings.grid) > 1:
             for finding in shake(job, settings, self._progress_of(job)):

@@ -45,9 +45,12 @@ def defer(job: Job, run: Callable[[], object]) -> None:
 
 def settle(reads: Set[int], writes: Set[int]) -> None:
     """Runs what must come before an action that reads and writes these storages."""
-    if _queue:
-        with _lock:
-            _run(_with_predecessors([w for w in _queue if _conflicts(w.job, reads, writes)]))
+    with _lock:
+        _run(_with_predecessors([w for w in _queue if _conflicts(w.job, reads, writes)]))
+
+
+def any_waiting() -> bool:
+    return bool(_queue)
 
 
 def settle_all() -> None:

@@ -95,5 +95,6 @@ def _flatten(launch: Launch) -> Iterator[Argument]:
             case Pointer():
                 yield argument
             case Descriptor():
-                yield from (argument.base, *argument.shape, *argument.strides)
+                yield argument.base
+                yield from argument.shape + argument.strides
                 yield from (argument.pad_with_nan, argument.round_to_tf32)

@@ -1,5 +1,7 @@
 """The parts that findings are worded from."""
 
+from collections.abc import Sequence
+
 from tilewright.capture.launch import Pointer
 from tilewright.cpu.compile import Site
 from tilewright.cpu.run import Fault
@@ -15,7 +17,7 @@ def span(noun: str, first: object, last: object) -> str:
     return f"{noun} {first}" if first == last else f"{noun}s {first}..{last}"
 
 
-def lane_index(lane: int, shape: Shape) -> list[int]:
+def lane_index(lane: int, shape: Sequence[int]) -> list[int]:
     index: list[int] = []
     for size in reversed(shape):
         lane, place = divmod(lane, size)

@@ -92,7 +92,7 @@ def mark_accesses(instrs: Sequence[Instr]) -> dict[Instr, Use]:
 
 
 def pointer_sources(graph: Graph, access: Instr) -> tuple[set[Reg], bool]:
-    """The registers that an access's pointers come from, and whether one is cast from an integer."""
+    """The registers that an access's pointers come from, and whether one was an integer."""
     found = graph.slice(
         access.operands[:1],
         lambda instr: (

@@ -12,14 +12,15 @@ from tilewright.cache import read_entry, write_entry
 from tilewright.cpu import annotate, slices
 from tilewright.cpu.assemble import assemble, skip_broadcasts
 from tilewright.cpu.code import ACCESSES, Flag, Instr, Reg, dtype_name
+from tilewright.cpu.discarded import fill_discarded_lanes
 from tilewright.cpu.lower.control import lower
 from tilewright.cpu.vectors import mark_vector_widths
 from tilewright.ir.location import Frame
 from tilewright.ir.parse import parse_module
 from tilewright.ir.types import Shape, size_bytes
 
-# Stands for the work of a loop, whose length is not known before it runs.
-_LOOP_TURNS = 32
+
+_SLOW = frozenset({"advance", "repeat", "dot", "scan", "print"})
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Compiled:
     dtypes: list[str]  # of the parameters, with each descriptor taken apart
     uses: list[int]  # likewise
     wild_uses: int  # through addresses that the kernel makes from integers
-    work: int  # roughly how many lanes one program computes
+    work: int  # roughly how many lanes one program computes, with one turn of each loop
+    loops: bool  # or anything else that makes `work` far too low
     frames: list[list[list[Any]]]
     sites: list[list[Any]]  # kept as JSON has them, since most launches need none
 
@@ -83,6 +85,7 @@ def _compile(ttir: str) -> Compiled:
     for number, instr in enumerate(body):
         instr.site = number
     annotate.mark_wraps(instrs)
+    fill_discarded_lanes(instrs)
     graph, uses, wild_uses = slices.Graph(instrs), [0] * len(parameters), 0
     sources: dict[Instr, list[int]] = {}
     for access, use in annotate.mark_accesses(instrs).items():
@@ -93,14 +96,15 @@ def _compile(ttir: str) -> Compiled:
             uses[index] |= use.value
     addresses = slices.addresses_only(instrs)
     frames = {f: number for number, f in enumerate(dict.fromkeys(i.frames for i in body))}
-    loops = any(instr.name in ("advance", "repeat") for instr in body)
+
     return Compiled(
         text=assemble(parameters, instrs),
         addresses_text=None if addresses is None else assemble(parameters, addresses),
         dtypes=[dtype_name(reg.element) for reg in parameters],
         uses=uses,
         wild_uses=wild_uses,
-        work=sum(map(_lanes, body)) * (_LOOP_TURNS if loops else 1),
+        work=sum(map(_lanes, body)),
+        loops=any(i.name in _SLOW or i.flags & Flag.PER_LANE for i in body),
         frames=[[list(asdict(frame).values()) for frame in chain] for chain in frames],
         sites=[[*_describe(i, frames[i.frames]), sources.get(i, [])] for i in body],
     )

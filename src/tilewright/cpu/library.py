@@ -13,7 +13,7 @@ WatchedUse = ctypes.CFUNCTYPE(None, c_int64, c_int)
 _SIGNATURES = {
     "tw_load": (c_void_p, [c_char_p, POINTER(c_int32)]),
     "tw_unload": (None, [c_void_p]),
-    "tw_start": (c_void_p, [c_void_p, c_char_p]),
+    "tw_start": (c_void_p, [c_void_p, c_char_p, c_int]),
     "tw_wait": (c_int64, [c_void_p, c_int64]),
     "tw_result": (c_char_p, [c_void_p]),
     "tw_changed": (c_char_p, [c_void_p]),

@@ -21,7 +21,11 @@ from tilewright.errors import UnsupportedError
 
 _POLL_MS = 100
 # Starting a thread costs about as much as computing this many lanes.
-_LANES_PER_THREAD = 200_000
+_LANES_PER_THREAD = 1_000_000
+# Stands for the length of a kernel's loops, which is not known before it runs.
+_LOOP_TURNS = 64
+# A launch of fewer lanes ends so soon that it needs no progress report and no way to interrupt it.
+_BRIEF = 50_000_000
 
 # As on one stream of a GPU, launches run one at a time.
 _one_launch = threading.RLock()
@@ -87,7 +91,7 @@ class Printed:
     program: int
     site: int
     operand: int  # or -1, if only the prefix is printed
-    shape: tuple[int, ...]
+    shape: list[int]
     lanes: str  # separated by spaces
 
 
@@ -129,10 +133,11 @@ class Executable:
         library = engine()
         code = self._addresses if settings.addresses_only else self._whole
         words = self._pack(arguments, settings)
+        brief = not self.compiled.loops and self.compiled.work * math.prod(settings.grid) < _BRIEF
         with _one_launch:
             job = None
             try:
-                job = library.tw_start(code.handle, words)
+                job = library.tw_start(code.handle, words, brief)
                 while job and (done := library.tw_wait(job, _POLL_MS)) >= 0:
                     if progress:
                         progress(done)
@@ -146,16 +151,16 @@ class Executable:
             raise UnsupportedError("this machine has too little memory to check the launch")
         return Outcome(
             [Fault(**fault) for fault in result["faults"]],
-            [Printed(*head, tuple(shape), lanes) for *head, shape, lanes in result["printed"]],
+            [Printed(**line) for line in result["printed"]],
             bool(result["print_cut"]),
         )
 
     def _pack(self, arguments: Sequence[Argument], settings: Settings) -> bytes:
         compiled, programs = self.compiled, math.prod(settings.grid)
-        threads = settings.threads or min(
-            len(os.sched_getaffinity(0)), programs * compiled.work // _LANES_PER_THREAD + 1
-        )
-        allowed = Use.READS if settings.addresses_only else -1
+        lanes = programs * compiled.work * (_LOOP_TURNS if compiled.loops else 1)
+        cores = len(os.sched_getaffinity(0))
+        threads = settings.threads or min(cores, lanes // _LANES_PER_THREAD + 1)
+        allowed = Use.READS.value if settings.addresses_only else -1
         words = array("q", settings.grid)
         words.extend((min(threads, programs), settings.resident, settings.max_steps))
         words.extend((settings.origin, settings.order, settings.undo, settings.watch_finite))

@@ -11,6 +11,12 @@
 namespace tw {
 namespace {
 
+#ifdef __AVX2__
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
 template <class To, class From>
 inline To as_bits(From from) {
   return __builtin_bit_cast(To, from);

@@ -35,9 +35,12 @@ struct Lanes {
   Convert (*encode)(DType type);
   // The least and greatest of `count` signed integers.
   void (*bounds)(const void* in, int width, int64_t count, int64_t* out);
+  // By the logarithm of a lane's bytes. Steps count lanes, and nothing need be aligned.
+  void (*copy[5])(void* to, int64_t to_step, const void* from, int64_t from_step, int64_t count);
 };
 
-const Lanes& lanes();
+extern const Lanes& chosen_lanes;
+constexpr auto lanes = []() -> const Lanes& { return chosen_lanes; };
 
 // CUDA's libdevice by symbol, such as `__nv_tanhf`.
 Kernel find_libdevice(const char* symbol);

@@ -70,12 +70,6 @@ void bounds_of(const T* __restrict in, int64_t count, int64_t* out) {
   out[1] = high;
 }
 
-#ifdef __AVX2__
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
-
 template <class T>
 struct Product {
   typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));

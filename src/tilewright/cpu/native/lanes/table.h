@@ -1,6 +1,7 @@
 // Every vector loop by name. A source file includes this once for its instruction set.
 #pragma once
 #include "lanes/arithmetic.h"
+#include "lanes/copy.h"
 #include "lanes/formats.h"
 #include "lanes/products.h"
 #include "lanes/transcendental.h"
@@ -181,6 +182,7 @@ constexpr Lanes kLanes{
       if (width == 4) bounds_of(static_cast<const int32_t*>(in), count, out);
       else bounds_of(static_cast<const int64_t*>(in), count, out);
     },
+    {copy<1>, copy<2>, copy<4>, copy<8>, copy<16>},
 };
 
 }  // namespace

@@ -58,7 +58,8 @@ TW_EXPORT void tw_unload(Code* code) { delete code; }
 
 // `words` holds the settings, and then for each parameter its bits, its uses and its rank, which
 // is -1 unless a tensor follows: storage address, storage bytes, itemsize, sizes, strides.
-TW_EXPORT Job* tw_start(const Code* code, const int64_t* words) try {
+// A `brief` launch is over when this returns, which saves waking a thread and being woken.
+TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief) try {
   Settings settings;
   memcpy(&settings, words, sizeof settings);
   words += sizeof settings / sizeof *words;
@@ -75,14 +76,19 @@ TW_EXPORT Job* tw_start(const Code* code, const int64_t* words) try {
     }
     job->launch.add_argument(bits, uses, rank < 0 ? nullptr : &tensor);
   }
-  job->outcome = std::async(std::launch::async, [&launch = job->launch] {
-    fesetenv(FE_DFL_ENV);  // the caller may have told the processor to flush subnormals
+  const auto policy = brief ? std::launch::deferred : std::launch::async;
+  job->outcome = std::async(policy, [&launch = job->launch] {
+    fenv_t callers;  // which may tell the processor to flush subnormals
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
     try {
       launch.run();
     } catch (const std::exception&) {  // no memory, or no more threads
       launch.out_of_memory = true;
     }
+    fesetenv(&callers);
   });
+  if (brief) job->outcome.wait();
   return job.release();
 } catch (const std::exception&) {
   return nullptr;
@@ -106,11 +112,11 @@ TW_EXPORT const char* tw_result(Job* job) {
   out << R"(],"printed":[)";
   comma = "";
   for (const auto& [program, line] : launch.printed) {
-    out << std::exchange(comma, ",") << '[' << program << ',' << line.site << ',' << line.operand
-        << ",[";
+    out << std::exchange(comma, ",") << R"({"program":)" << program << R"(,"site":)" << line.site
+        << R"(,"operand":)" << line.operand << R"(,"shape":[)";
     for (int d = 0; line.shape && d < line.shape->rank; d++)
       out << (d ? "," : "") << line.shape->size[d];
-    out << "],\"" << line.lanes << "\"]";
+    out << R"(],"lanes":")" << line.lanes << "\"}";
   }
   out << "]}";
   return (job->text = out.str()).c_str();

@@ -4,6 +4,7 @@
 // there are: atomics wait for their turn, and a launch in which two programs touch the same byte
 // is undone and run again on one thread.
 #pragma once
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <unordered_map>
@@ -97,6 +98,7 @@ class Launch {
   struct alignas(64) Worker {
     int64_t position = INT64_MAX;  // where its current batch of programs begins
     bool has_turn = false;
+    std::chrono::nanoseconds waited{};  // for its turn
   };
   std::vector<Worker> workers_;
   std::atomic_flag committing_;

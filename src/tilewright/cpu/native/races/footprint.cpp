@@ -11,6 +11,10 @@ bool FootprintLog::commit() {
     Storage::Footprint& footprint = *span.storage->footprint;
     for (const Touch other : {Touch::read, Touch::write, Touch::update}) {
       if (other == span.touch && other != Touch::write) continue;
+      if (!(span.storage->uses & (other == Touch::read    ? kReads
+                                  : other == Touch::write ? kWrites
+                                                          : kUpdates)))
+        continue;
       footprint.touched[int(other)].each_run(span.begin, span.end, [&](int64_t from, int64_t to) {
         footprint.contested.assign(from, to, contested = true);
       });

@@ -14,10 +14,9 @@ constexpr const char* kDTypeNames[] = {"i1",   "i8",   "i16", "i32",  "i64", "pt
 
 constexpr bool is_float(DType type) { return type >= DType::e4m3; }
 
-constexpr int memory_bytes(DType type) {
-  constexpr int sizes[] = {1, 1, 2, 4, 8, 8, 1, 1, 2, 2, 4, 8};
-  return sizes[int(type)];
-}
+constexpr int8_t kDTypeBytes[] = {1, 1, 2, 4, 8, 8, 1, 1, 2, 2, 4, 8};
+
+constexpr int memory_bytes(DType type) { return kDTypeBytes[int(type)]; }
 
 constexpr int lane_bytes(DType type) {
   return type == DType::i1 ? 1 : memory_bytes(type) == 8 ? 8 : 4;

@@ -11,29 +11,20 @@ constexpr std::align_val_t kAlignment{alignof(Plane::Buffer)};
 
 // Free buffers by the logarithm of their size. The last one freed is the next one used, so the
 // tiles of a program stay in the cache.
-struct Pool {
-  Plane::Buffer* free[64] = {};
-  ~Pool() {
-    for (Plane::Buffer* buffer : free)
+thread_local Plane::Buffer* pool[64];
+
+// Apart from the pool, because every use of a thread's variable with a destructor costs a check.
+thread_local struct PoolOwner {
+  ~PoolOwner() {
+    for (Plane::Buffer*& buffer : pool)
       while (buffer) operator delete(std::exchange(buffer, buffer->next), kAlignment);
   }
-};
-thread_local Pool pool;
+} pool_owner;
 
-template <class T>
-void copy_strided(char* to, int64_t to_step, const char* from, int64_t from_step, int64_t count) {
-  // Memory that a buggy kernel names need not be aligned, hence memcpy.
-  constexpr int64_t size = sizeof(T);
-  if (to_step == 1 && from_step == 0) {
-    T lane;
-    memcpy(&lane, from, size);
-    for (int64_t i = 0; i < count; i++) memcpy(to + i * size, &lane, size);
-  } else if (to_step == 1 && from_step == 1 && count > 1) {
-    memcpy(to, from, count * size);
-  } else {
-    for (int64_t i = 0; i < count; i++)
-      memcpy(to + i * to_step * size, from + i * from_step * size, size);
-  }
+[[gnu::noinline]] Plane::Buffer* new_buffer(int size_class) {
+  static_cast<void>(&pool_owner);
+  void* memory = operator new(sizeof(Plane::Buffer) + (size_t(1) << size_class), kAlignment);
+  return new (memory) Plane::Buffer{0, &pool[size_class]};
 }
 
 }  // namespace
@@ -67,28 +58,22 @@ void Shape::strides(Dims vary, int64_t* out) const {
 
 Plane::Plane(int64_t lanes, int width, Dims vary) : vary(vary), width(width) {
   const int size_class = std::bit_width(uint64_t(lanes * width - 1) | 63);
-  Buffer** list = &pool.free[size_class];
-  if (*list) {
-    buffer_ = std::exchange(*list, (*list)->next);
-  } else {
-    void* memory = operator new(sizeof(Buffer) + (size_t(1) << size_class), kAlignment);
-    buffer_ = new (memory) Buffer{0, list, nullptr};
-  }
+  Buffer*& list = pool[size_class];
+  buffer_ = list ? std::exchange(list, list->next) : new_buffer(size_class);
   buffer_->users = 1;
+  buffer_->lanes = buffer_ + 1;
+}
+
+Plane Plane::borrow(void* lanes, const Shape& shape, int width) {
+  Plane plane(1, width, shape.dims);
+  plane.buffer_->lanes = lanes;
+  return plane;
 }
 
 Plane Plane::zeros(const Shape& shape, int width) {
   Plane plane(shape, width);
   memset(plane.as(), 0, shape.lanes * width);
   return plane;
-}
-
-void copy_lanes(void* to, int64_t to_step, const void* from, int64_t from_step, int64_t count,
-                int width) {
-  with_width(width, [&](auto lane) {
-    copy_strided<decltype(lane)>(static_cast<char*>(to), to_step, static_cast<const char*>(from),
-                                 from_step, count);
-  });
 }
 
 Plane rearrange(const void* from, int width, const Shape& shape, Dims vary,

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "lanes/lanes.h"
+
 namespace tw {
 
 constexpr int kMaxRank = 32;
@@ -29,6 +31,8 @@ class Plane {
   Plane(int64_t lanes, int width, Dims vary);  // leaves the lanes unwritten
   Plane(const Shape& shape, int width) : Plane(shape.lanes, width, shape.dims) {}
   static Plane zeros(const Shape& shape, int width);
+  // A plane over memory that will not change while the launch runs.
+  static Plane borrow(void* lanes, const Shape& shape, int width);
 
   Plane(const Plane& other) : vary(other.vary), width(other.width), buffer_(other.buffer_) {
     if (buffer_) buffer_->users++;
@@ -37,20 +41,20 @@ class Plane {
       : vary(std::exchange(other.vary, 0)),
         width(other.width),
         buffer_(std::exchange(other.buffer_, nullptr)) {}
-  Plane& operator=(Plane other) noexcept {
-    std::swap(buffer_, other.buffer_);
-    vary = other.vary;
+  Plane& operator=(const Plane& other) { return *this = Plane(other); }
+  Plane& operator=(Plane&& other) noexcept {
+    release();
+    buffer_ = std::exchange(other.buffer_, nullptr);
+    vary = std::exchange(other.vary, 0);
     width = other.width;
     return *this;
   }
-  ~Plane() {
-    if (buffer_ && --buffer_->users == 0) buffer_->next = std::exchange(*buffer_->pool, buffer_);
-  }
+  ~Plane() { release(); }
 
   explicit operator bool() const { return buffer_; }
   template <class T = char>
   T* as() const {
-    return reinterpret_cast<T*>(buffer_ + 1);
+    return static_cast<T*>(buffer_->lanes);
   }
 
   Dims vary = 0;  // the dimensions along which lanes differ
@@ -60,9 +64,14 @@ class Plane {
     int64_t users;
     Buffer** pool;
     Buffer* next;
+    void* lanes;
   };
 
  private:
+  void release() {
+    if (buffer_ && --buffer_->users == 0) buffer_->next = std::exchange(*buffer_->pool, buffer_);
+  }
+
   Buffer* buffer_ = nullptr;
 };
 
@@ -75,8 +84,10 @@ Plane expand(const Plane& plane, const Shape& shape, Dims vary);
 Plane repeat(const void* lane, int width, const Shape& shape, Dims vary);
 
 // Copies `count` lanes. Steps count lanes.
-void copy_lanes(void* to, int64_t to_step, const void* from, int64_t from_step, int64_t count,
-                int width);
+inline void copy_lanes(void* to, int64_t to_step, const void* from, int64_t from_step,
+                       int64_t count, int width) {
+  lanes().copy[__builtin_ctz(width)](to, to_step, from, from_step, count);
+}
 
 // Calls `action` with a zero of the unsigned type that is `width` bytes wide.
 template <class Action>

@@ -134,12 +134,6 @@ Range range_of(const Value& value, DType type, const Shape& shape) {
   return range;
 }
 
-Range limits(DType type) {
-  if (type == DType::i1) return {0, 1};
-  const int64_t high = INT64_MAX >> (64 - 8 * memory_bytes(type));
-  return {-high - 1, high};
-}
-
 Value to_list(const Value& value, DType type, const Shape& shape) {
   Value list = value;
   list.base = type == DType::i1;

@@ -23,7 +23,7 @@ struct Value {
   Dims slope = 0;          // the dimensions whose `step` or `box` counts
   int32_t wrap_site = -1;  // where `exact` first differed
   union {
-    int64_t step[kAffineRank] = {};
+    int64_t step[kAffineRank];
     struct {
       int32_t low, high;
     } box[kAffineRank];
@@ -38,6 +38,11 @@ struct Value {
 
   Value() {}
   explicit Value(int64_t bits) : base(bits) {}
+  // Written out because most values have no shadows, and the compiler's block copy is slow.
+  Value(const Value& other) { assign(other); }
+  Value(Value&& other) noexcept { assign(std::move(other)); }
+  Value& operator=(const Value& other) { return assign(other); }
+  Value& operator=(Value&& other) noexcept { return assign(std::move(other)); }
 
   bool uniform() const { return !data && !slope; }
   bool shadowed() const { return owners || taint || exact; }
@@ -48,6 +53,28 @@ struct Value {
   void each_plane(Action action) {
     for (Plane* plane : {&data, &owners, &taint, &exact})
       if (*plane) action(*plane);
+  }
+  void drop_planes() {
+    if (data) data = {};
+    if (shadowed()) owners = {}, taint = {}, exact = {};
+  }
+
+ private:
+  template <class Other>
+  Value& assign(Other&& other) {
+    base = other.base;
+    slope = other.slope;
+    region = other.region;
+    for (Dims left = slope; left; left &= left - 1)
+      step[__builtin_ctz(left)] = other.step[__builtin_ctz(left)];
+    if (data || other.data) data = std::forward<Other>(other).data;
+    if (shadowed() || other.shadowed()) {
+      wrap_site = other.wrap_site;
+      owners = std::forward<Other>(other).owners;
+      taint = std::forward<Other>(other).taint;
+      exact = std::forward<Other>(other).exact;
+    }
+    return *this;
   }
 };
 
@@ -67,7 +94,11 @@ Plane owner_lanes(const Value& value, const Shape& shape, Dims vary);
 // Bounds on the lanes of an integer, and on its `data` alone.
 Range range_of(const Value& value, DType type, const Shape& shape);
 Range data_range(const Value& value, DType type, const Shape& shape);
-Range limits(DType type);
+constexpr Range limits(DType type) {
+  if (type == DType::i1) return {0, 1};
+  const int64_t high = INT64_MAX >> (64 - 8 * memory_bytes(type));
+  return {-high - 1, high};
+}
 
 // Lists: values whose every plane holds every lane, whatever the shape, for ops that move lanes.
 Value to_list(const Value& value, DType type, const Shape& shape);

@@ -84,6 +84,12 @@ void Access::find_runs(bool in_order) {
   for (int d = along; d >= 0 && !in_order && !is_contiguous(along); d--)
     if (is_contiguous(d)) along = d;
 
+  if (std::has_single_bit(shape.dims) && is_contiguous(along) && !pointer_.data && !mask_.data) {
+    const int64_t low = mask_.slope ? mask_.box[along].low : 0;
+    const int64_t high = mask_.slope ? mask_.box[along].high : shape.lanes;
+    return add(uint64_t(pointer_.base) + low * size, low, high - low, pointer_.region, false);
+  }
+
   // Walks the rows along that dimension inside the mask's box.
   struct Cursor {
     uint64_t address;

@@ -27,12 +27,20 @@ Range product(Range a, Range b) {
   return {low, high};
 }
 
-Plane apply(const char* name, DType type, const Plane& a, const Plane& b, const Shape& shape) {
+// The loops of one operation, for 32-bit and 64-bit lanes.
+struct Loops {
+  Kernel narrow, wide;
+  explicit Loops(const char* name)
+      : narrow(lanes().kernel(name, DType::i32)), wide(lanes().kernel(name, DType::i64)) {}
+  Kernel operator[](DType type) const { return lane_bytes(type) == 4 ? narrow : wide; }
+};
+
+Plane apply(Kernel kernel, const Plane& a, const Plane& b, const Shape& shape) {
   const Dims vary = a.vary | b.vary;
   const Plane left = expand(a, shape, vary), right = expand(b, shape, vary);
   Plane out(shape.count(vary), a.width, vary);
   const void* in[] = {left.as(), right.as()};
-  lanes().kernel(name, lane_type(type))(out.as(), in, shape.count(vary));
+  kernel(out.as(), in, shape.count(vary));
   return out;
 }
 
@@ -51,7 +59,8 @@ Result add(const IntOperands& x, int sign) {
   if (!fits(sum(data_range(a, x.from, x.shape), data_range(b, x.from, x.shape), sign), x.to))
     return {};
   const int64_t zero = 0;
-  out.data = apply(sign > 0 ? "add" : "sub", x.to,
+  static const Loops plus("add"), minus("sub");
+  out.data = apply((sign > 0 ? plus : minus)[x.to],
                    a.data ? a.data : repeat(&zero, b.data.width, x.shape, 0), b.data, x.shape);
   return out;
 }
@@ -63,7 +72,8 @@ Result scale(const Value& a, int64_t factor, const IntOperands& x) {
   Value out = add_slopes(Value(), a, factor);
   if (!a.data) return out;
   if (!fits(product(data_range(a, x.from, x.shape), by), x.to)) return {};
-  out.data = apply("mul", x.to, a.data, repeat(&factor, a.data.width, x.shape, 0), x.shape);
+  static const Loops times("mul");
+  out.data = apply(times[x.to], a.data, repeat(&factor, a.data.width, x.shape, 0), x.shape);
   return out;
 }
 
@@ -122,7 +132,8 @@ Result intersect(const IntOperands& x) {
     if (out.box[d].low >= out.box[d].high) return Value();
   }
   out.slope |= b.slope;
-  if (b.data) out.data = a.data ? apply("and", DType::i1, a.data, b.data, x.shape) : b.data;
+  static const Kernel both = lanes().kernel("and", DType::i1);
+  if (b.data) out.data = a.data ? apply(both, a.data, b.data, x.shape) : b.data;
   return out;
 }
 

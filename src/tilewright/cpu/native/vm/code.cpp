@@ -59,6 +59,9 @@ Code::Code(const char* text) {
       const DType to = registers[instr.results[0]].type;
       const DType from = registers[instr.operands.back()].type;
       instr.kernel = find_kernel(name == "atomic" ? instr.detail : name, from, to);
+      if (name == "reduce" || name == "scan")
+        instr.fold =
+            (name == "scan" ? lanes().scan : lanes().fold)(instr.detail.c_str(), lane_type(from));
       // A select computes nothing, and rounding would change the bits of a NaN.
       if (name != "select") instr.round = lanes().round(to, instr.flags & kToZero);
     }

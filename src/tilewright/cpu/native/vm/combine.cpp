@@ -29,7 +29,7 @@ Lists combine_pairs(Program& p, const Instr& in, const Lists& lists, const Index
   return p.combine(in, arguments, left.size());
 }
 
-void leave_with(Program& p, const Instr& in, Lists lists) {
+void leave_with(Program& p, const Instr& in, std::span<Value> lists) {
   const Instr& leave = p.code.instrs[in.params[0]];
   for (size_t i = 0; i < lists.size(); i++) {
     const int32_t reg = leave.results[i];
@@ -53,17 +53,16 @@ bool fold_plainly(Program& p, const Instr& in, bool scan) {
   const Shape& shape = p.operand_shape(in, 0);
   const DType type = p.operand_type(in, 0);
   const Axis axis(shape, in.params[1], ~0u);
-  const Fold fold = (scan ? lanes().scan : lanes().fold)(in.detail.c_str(), lane_type(type));
-  if (!fold || !is_plain(p, in, axis) || (scan && value.taint)) return false;
+  if (!in.fold || !is_plain(p, in, axis) || (scan && value.taint)) return false;
   Value list;
   list.data = Plane(scan ? shape.lanes : axis.outer * axis.inner, lane_bytes(type), 0);
-  fold(list.data.as(), to_lanes(value, type, shape, shape.dims).as(), axis.outer, axis.length,
-       axis.inner);
+  in.fold(list.data.as(), to_lanes(value, type, shape, shape.dims).as(), axis.outer, axis.length,
+          axis.inner);
   if (value.taint) {
     const Plane all = expand(mark_computed(value.taint, shape, p.causes), shape, shape.dims);
     list.taint = fold_taint(all, shape, in.params[1]);
   }
-  leave_with(p, in, {list});
+  leave_with(p, in, {&list, 1});
   return true;
 }
 
@@ -79,7 +78,7 @@ void reduce(Program& p, const Instr& in) {
         right[at] = (left[at] = 2 * row * axis.inner + i) + axis.inner;
     lists = combine_pairs(p, in, lists, left, right);
   }
-  leave_with(p, in, std::move(lists));
+  leave_with(p, in, lists);
 }
 
 // Sklansky's scan: in each round, the upper half of every block takes in the end of the lower.
@@ -108,11 +107,12 @@ void scan(Program& p, const Instr& in) {
           take(concat(lists[i], shape.lanes, combined[i], left.size(), p.operand_type(in, i)),
                merged.data(), shape.lanes);
   }
-  leave_with(p, in, std::move(lists));
+  leave_with(p, in, lists);
 }
 
 void map(Program& p, const Instr& in) {
-  leave_with(p, in, p.combine(in, operand_lists(p, in), p.operand_shape(in, 0).lanes));
+  Lists lists = p.combine(in, operand_lists(p, in), p.operand_shape(in, 0).lanes);
+  leave_with(p, in, lists);
 }
 
 // For each lane of a product: the bits of its row of `a`, its column of `b`, and its addend.
@@ -164,7 +164,7 @@ void dot(Program& p, const Instr& in) {
   p.set(in, std::move(out));
 }
 
-constexpr OpEntry kTable[] = {
+constexpr OpEntry kCombineTable[] = {
     {"reduce", reduce},
     {"scan", scan},
     {"map", map},
@@ -174,6 +174,6 @@ constexpr OpEntry kTable[] = {
 
 }  // namespace
 
-const OpTable kCombineOps = kTable;
+const OpTable kCombineOps = kCombineTable;
 
 }  // namespace tw

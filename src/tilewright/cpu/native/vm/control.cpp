@@ -136,7 +136,7 @@ void print(Program& p, const Instr& in) {
   }
 }
 
-constexpr OpEntry kTable[] = {
+constexpr OpEntry kControlTable[] = {
     {"move", move},
     {"broadcast", move},  // a value does not hold its shape
     {"jump", jump},
@@ -155,6 +155,6 @@ constexpr OpEntry kTable[] = {
 
 }  // namespace
 
-const OpTable kControlOps = kTable;
+const OpTable kControlOps = kControlTable;
 
 }  // namespace tw

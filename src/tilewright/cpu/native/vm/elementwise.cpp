@@ -8,12 +8,16 @@
 namespace tw {
 
 Value compute(const Program& p, const Instr& in) {
-  constexpr int kMaxOperands = 4;
+  constexpr int kMaxOperands = 4, kStripLanes = 256;
   const int arity = in.operands.size();
   const DType type = p.type(in);
   const void* inputs[kMaxOperands];
   Dims vary = 0;
-  for (int i = 0; i < arity; i++) vary |= p.operand(in, i).vary();
+  bool any_scalar = false;
+  for (int i = 0; i < arity; i++) {
+    vary |= p.operand(in, i).vary();
+    any_scalar |= p.operand(in, i).uniform();
+  }
   if (!vary) {
     alignas(8) char scalars[kMaxOperands][8], lane[8];
     for (int i = 0; i < arity; i++) inputs[i] = memcpy(scalars[i], &p.operand(in, i).base, 8);
@@ -23,14 +27,31 @@ Value compute(const Program& p, const Instr& in) {
   }
   const Shape& shape = p.shape(in);
   const int64_t count = shape.count(vary);
+  // Working in strips, a scalar operand is repeated for one strip and not for the whole tile.
+  const int64_t strip = any_scalar || in.round ? std::min<int64_t>(count, kStripLanes) : count;
+  alignas(64) char repeated[kMaxOperands][8 * kStripLanes];
+  int64_t steps[kMaxOperands];
   Plane held[kMaxOperands];
   for (int i = 0; i < arity; i++) {
-    held[i] = to_lanes(p.operand(in, i), p.operand_type(in, i), shape, vary);
-    inputs[i] = held[i].as();
+    const Value& operand = p.operand(in, i);
+    const DType own = p.operand_type(in, i);
+    steps[i] = operand.uniform() ? 0 : strip * lane_bytes(own);
+    if (operand.uniform()) {
+      copy_lanes(repeated[i], 1, &operand.base, 0, strip, lane_bytes(own));
+      inputs[i] = repeated[i];
+    } else if (is_float(own) && operand.data.vary == vary) {
+      inputs[i] = operand.data.as();
+    } else {
+      inputs[i] = (held[i] = to_lanes(operand, own, shape, vary)).as();
+    }
   }
   Plane out(count, lane_bytes(type), vary);
-  in.kernel(out.as(), inputs, count);
-  if (in.round) in.round(out.as(), count);
+  for (int64_t at = 0; at < count; at += strip) {
+    char* lanes = out.as() + at * out.width;
+    in.kernel(lanes, inputs, std::min(strip, count - at));
+    if (in.round) in.round(lanes, std::min(strip, count - at));
+    for (int i = 0; i < arity; i++) inputs[i] = static_cast<const char*>(inputs[i]) + steps[i];
+  }
   return from_lanes(std::move(out), type);
 }
 
@@ -44,7 +65,7 @@ Plane spread_taint(const Program& p, const Instr& in) {
 Value bare(const Value& value) {
   Value out = value;
   out.region = nullptr;
-  if (out.shadowed()) out.owners = out.taint = out.exact = {};
+  if (out.shadowed()) out.owners = {}, out.taint = {}, out.exact = {};
   return out;
 }
 
@@ -86,8 +107,9 @@ void watch_finite(Program& p, const Instr& in, const Plane& inputs, Value& resul
 }
 
 void elementwise(Program& p, const Instr& in) {
-  Value out = compute(p, in);
-  out.taint = spread_taint(p, in);
+  Value& out = p.emplace(in, [&] { return compute(p, in); });
+  for (const int32_t reg : in.operands)
+    if (p.registers[reg].taint && !out.taint) out.taint = spread_taint(p, in);
   if (p.launch.settings.watch_finite) {
     const Shape& shape = p.shape(in);
     Plane inputs;
@@ -96,7 +118,6 @@ void elementwise(Program& p, const Instr& in) {
           merge_taint(inputs, float_classes(p.operand(in, i), p.operand_type(in, i), shape), shape);
     watch_finite(p, in, inputs, out);
   }
-  p.set(in, std::move(out));
 }
 
 namespace {
@@ -117,9 +138,11 @@ void select(Program& p, const Instr& in) {
   const Shape& shape = p.shape(in);
   const DType type = p.type(in);
   Value out = condition.uniform() ? bare(condition.base ? a : b) : compute(p, in);
-  out.taint = merge_taint(taint_where(a.taint, condition, true, shape),
-                          taint_where(b.taint, condition, false, shape), shape);
-  out.taint = merge_taint(out.taint, mark_computed(condition.taint, shape, p.causes), shape);
+  if (a.taint || b.taint || condition.taint) {
+    out.taint = merge_taint(taint_where(a.taint, condition, true, shape),
+                            taint_where(b.taint, condition, false, shape), shape);
+    out.taint = merge_taint(out.taint, mark_computed(condition.taint, shape, p.causes), shape);
+  }
   if (wrapped) {
     const int32_t site = (condition.exact ? condition : a.exact ? a : b).wrap_site;
     attach_exact(out,
@@ -155,10 +178,10 @@ void bitcast(Program& p, const Instr& in) {
   p.set(in, std::move(out));
 }
 
-constexpr OpEntry kTable[] = {{"select", select}, {"bitcast", bitcast}};
+constexpr OpEntry kElementwiseTable[] = {{"select", select}, {"bitcast", bitcast}};
 
 }  // namespace
 
-const OpTable kElementwiseOps = kTable;
+const OpTable kElementwiseOps = kElementwiseTable;
 
 }  // namespace tw

@@ -112,13 +112,38 @@ Plane taint_zero_divisors(Program& p, const Instr& in, const IntOperands& x) {
   return out;
 }
 
+// Most of a kernel's index arithmetic is on scalars. Returns false if it needs a closer look.
+template <IntOp op>
+bool scalar_result(int64_t a, int64_t b, DType type, int64_t& out) {
+  if constexpr (op == IntOp::add) {
+    if (__builtin_add_overflow(a, b, &out)) return false;
+  } else if constexpr (op == IntOp::sub) {
+    if (__builtin_sub_overflow(a, b, &out)) return false;
+  } else if constexpr (op == IntOp::mul) {
+    if (__builtin_mul_overflow(a, b, &out)) return false;
+  } else if constexpr (op == IntOp::div || op == IntOp::rem) {
+    if (b <= 0) return false;
+    out = op == IntOp::div ? a / b : a % b;
+  } else if constexpr (op == IntOp::lt || op == IntOp::le) {
+    out = op == IntOp::lt ? a < b : a <= b;
+  } else if constexpr (op == IntOp::resize) {
+    out = a;
+  } else {
+    return false;
+  }
+  return within({out, out}, limits(type));
+}
+
 template <IntOp op>
 void integer(Program& p, const Instr& in) {
-  const IntOperands x{p.operand(in, 0), p.registers[in.operands.back()], p.operand_type(in, 0),
-                      p.type(in), p.shape(in)};
+  const Value &a = p.operand(in, 0), &b = p.registers[in.operands.back()];
+  if (int64_t lane; a.uniform() && b.uniform() && !a.shadowed() && !b.shadowed() && !a.region &&
+                    !b.region && !p.launch.settings.per_lane &&
+                    scalar_result<op>(a.base, b.base, p.type(in), lane))
+    return void(p.emplace(in, [&] { return Value(lane); }));
+  const IntOperands x{a, b, p.operand_type(in, 0), p.type(in), p.shape(in)};
   const bool per_lane = p.launch.settings.per_lane;
-  std::optional<Value> out;
-  if (!x.a.exact && !x.b.exact && !per_lane) out = keep_structure(op, x);
+  std::optional<Value> out = a.exact || b.exact || per_lane ? std::nullopt : keep_structure(op, x);
   if (!out) {
     out = compute(p, in);
     if (in.flags & kTracked) track_wraps(op, x, in.site, per_lane, *out);
@@ -138,13 +163,12 @@ void integer(Program& p, const Instr& in) {
 }
 
 void range(Program& p, const Instr& in) {
-  Value out(in.params[0]);
+  Value& out = p.emplace(in, [&] { return Value(in.params[0]); });
   out.slope = p.shape(in).dims;
   out.step[0] = 1;
-  p.set(in, std::move(out));
 }
 
-constexpr OpEntry kTable[] = {
+constexpr OpEntry kIntegerTable[] = {
     {"add", integer<IntOp::add>},    {"sub", integer<IntOp::sub>},
     {"mul", integer<IntOp::mul>},    {"shl", integer<IntOp::shl>},
     {"shr", integer<IntOp::shr>},    {"div", integer<IntOp::div>},
@@ -160,6 +184,6 @@ constexpr OpEntry kTable[] = {
 
 }  // namespace
 
-const OpTable kIntegerOps = kTable;
+const OpTable kIntegerOps = kIntegerTable;
 
 }  // namespace tw

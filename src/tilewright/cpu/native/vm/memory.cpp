@@ -53,30 +53,44 @@ Plane filler_taint(Program& p, const Instr& in, const Shape& shape) {
   return taint_where(repeat(&bit, 4, shape, 0), mask, false, shape);
 }
 
+// The tile that a load gives, as memory holds its elements.
+Plane fetch(const Access& access, const Value& other) {
+  const Shape& shape = access.shape;
+  const int64_t size = access.size;
+  const bool one_run = access.runs.size() == 1 && access.lane_step == 1;
+  const Run* first = access.runs.data();
+  if (one_run && first->count == shape.lanes && !first->astray &&
+      !first->region->storage->changes())
+    return Plane::borrow(at(first->address), shape, size);
+  Plane packed(shape, size);
+  if (access.covered < shape.lanes) {
+    const Plane filler = encode(other, access.type, other.uniform() ? Shape() : shape);
+    const int64_t step = !other.uniform(), skip = one_run && !first->lane ? first->count : 0;
+    copy_lanes(packed.as() + skip * size, 1, filler.as() + skip * step * size, step,
+               shape.lanes - skip, size);
+    for (const int32_t lane : access.dropped) memset(packed.as() + lane * size, 0, size);
+  }
+  for (const Run& run : access.runs)
+    copy_lanes(packed.as() + run.lane * size, access.lane_step, at(run.address), 1, run.count,
+               size);
+  return packed;
+}
+
 void load(Program& p, const Instr& in) {
   if (check_address_only(p, in, Touch::read)) return;
   if (in.flags & kAtomic) p.launch.wait_for_turn(p.worker);
   Access access(p, in, Touch::read, false);
   const Shape& shape = access.shape;
   const bool whole = access.covered == shape.lanes;
-  Plane packed(shape, access.size);
-  if (!whole) {
-    const Value zero, &other = in.operands.size() > 2 ? p.operand(in, 2) : zero;
-    const Plane filler = encode(other, access.type, other.uniform() ? Shape() : shape);
-    copy_lanes(packed.as(), 1, filler.as(), !other.uniform(), shape.lanes, access.size);
-    for (const int32_t lane : access.dropped)
-      memset(packed.as() + lane * access.size, 0, access.size);
-  }
-  for (const Run& run : access.runs)
-    copy_lanes(packed.as() + run.lane * access.size, access.lane_step, at(run.address), 1,
-               run.count, access.size);
+  const Value zero;
+  Plane packed = fetch(access, in.operands.size() > 2 ? p.operand(in, 2) : zero);
   read_marks(p, in, access);
   watch_races(p, in, access, Touch::read, nullptr);
   watch_barriers(p, in, access, Touch::read);
-  Value out = decode(std::move(packed), access.type, shape);
+  Value& out = p.emplace(in, [&] { return decode(std::move(packed), access.type, shape); });
   if (p.launch.settings.watch_finite) excuse_non_finite(p, access, out);
-  out.taint = whole ? access.taint : merge_taint(access.taint, filler_taint(p, in, shape), shape);
-  p.set(in, std::move(out));
+  if (access.taint || !whole)
+    out.taint = merge_taint(access.taint, whole ? Plane() : filler_taint(p, in, shape), shape);
 }
 
 // Reports the causes among the live lanes of operand `i`, and returns their taint.
@@ -182,10 +196,10 @@ void atomic(Program& p, const Instr& in) {
   p.set(in, std::move(out));
 }
 
-constexpr OpEntry kTable[] = {{"load", load}, {"store", store}, {"atomic", atomic}};
+constexpr OpEntry kMemoryTable[] = {{"load", load}, {"store", store}, {"atomic", atomic}};
 
 }  // namespace
 
-const OpTable kMemoryOps = kTable;
+const OpTable kMemoryOps = kMemoryTable;
 
 }  // namespace tw

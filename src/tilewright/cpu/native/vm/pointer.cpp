@@ -28,10 +28,11 @@ void add_pointer(Program& p, const Instr& in) {
   const Value &pointer = p.operand(in, 0), &offset = p.operand(in, 1);
   const Shape& shape = p.shape(in);
   const int64_t size = in.params[0];
-  Value out = add_slopes(pointer, offset, size);
-  out.data = offset.data ? add_data(pointer, offset, size, shape) : pointer.data;
+  Value& out = p.emplace(in, [&] { return add_slopes(pointer, offset, size); });
+  if (pointer.data || offset.data)
+    out.data = offset.data ? add_data(pointer, offset, size, shape) : pointer.data;
   out.region = pointer.region;
-  if (!pointer.shadowed() && !offset.shadowed()) return p.set(in, std::move(out));
+  if (!pointer.shadowed() && !offset.shadowed()) return;
   out.owners = pointer.owners;
   out.taint = spread_taint(p, in);
   if (pointer.exact || offset.exact) {
@@ -46,7 +47,6 @@ void add_pointer(Program& p, const Instr& in) {
     attach_exact(out, std::move(exact), (offset.exact ? offset : pointer).wrap_site, DType::ptr,
                  shape);
   }
-  p.set(in, std::move(out));
 }
 
 // An address that came from no pointer belongs to the live allocation that holds it.
@@ -86,7 +86,7 @@ void require_aligned(Program& p, const Instr& in) {
     p.report({Reason::unaligned_descriptor, in.site, -1, p.operand(in, 1).region, bytes.base});
 }
 
-constexpr OpEntry kTable[] = {
+constexpr OpEntry kPointerTable[] = {
     {"addptr", add_pointer},
     {"int_to_ptr", from_integer},
     {"ptr_to_int", to_integer},
@@ -95,6 +95,6 @@ constexpr OpEntry kTable[] = {
 
 }  // namespace
 
-const OpTable kPointerOps = kTable;
+const OpTable kPointerOps = kPointerTable;
 
 }  // namespace tw

@@ -7,6 +7,10 @@ namespace tw {
 Program::Program(Launch& launch, int worker) : launch(launch), code(launch.code), worker(worker) {
   registers.reserve(code.registers.size());
   for (const Register& reg : code.registers) registers.emplace_back(reg.bits);
+  for (size_t i = 0; i < code.parameters.size(); i++) {
+    registers[code.parameters[i]].base = launch.arguments[i].bits;
+    registers[code.parameters[i]].region = launch.arguments[i].region;
+  }
 }
 
 void Program::start(int64_t program) {
@@ -15,10 +19,7 @@ void Program::start(int64_t program) {
   coordinates[0] = id % grid[0];
   coordinates[1] = id / grid[0] % grid[1];
   coordinates[2] = id / grid[0] / grid[1];
-  for (size_t i = 0; i < code.parameters.size(); i++) {
-    Value& parameter = registers[code.parameters[i]] = Value(launch.arguments[i].bits);
-    parameter.region = launch.arguments[i].region;
-  }
+
   next = code.instrs.data();
   causes.clear();
   changes_seen.clear();
@@ -31,7 +32,7 @@ void Program::run() {
   for (status = Status::running; status == Status::running;) {
     const Instr& in = *next++;
     in.run(*this, in);
-    for (const int32_t reg : in.dying) registers[reg].each_plane([](Plane& plane) { plane = {}; });
+    for (const int32_t reg : in.dying) registers[reg].drop_planes();
   }
 }
 

@@ -56,6 +56,14 @@ class Program {
   }
   void set(const Instr& in, Value&& value) { registers[in.results[0]] = std::move(value); }
 
+  // Only a move has a result that is also its operand, so any other can be made where it will stay.
+  template <class Make>
+  Value& emplace(const Instr& in, Make make) {
+    Value& out = registers[in.results[0]];
+    out.drop_planes();
+    return *new (&out) Value(make());
+  }
+
   void report(Fault fault);
   bool has_reported(int32_t site) const;
   // Reports the causes in `bits`, whose value has reached `sink`.

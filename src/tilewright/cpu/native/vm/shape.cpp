@@ -139,13 +139,13 @@ void histogram(Program& p, const Instr& in) {
   p.set(in, std::move(out));
 }
 
-constexpr OpEntry kTable[] = {
+constexpr OpEntry kShapeTable[] = {
     {"reshape", reshape}, {"trans", transpose}, {"cat", concatenate},     {"join", join},
     {"stride", stride},   {"gather", gather},   {"histogram", histogram},
 };
 
 }  // namespace
 
-const OpTable kShapeOps = kTable;
+const OpTable kShapeOps = kShapeTable;
 
 }  // namespace tw

@@ -18,7 +18,9 @@ class Causes {
   // The bit for `cause`. When bits run out, causes with one reason share theirs.
   uint32_t add(const Fault& cause);
   const Fault& lowest(uint32_t bits) const;
-  void clear() { *this = {}; }
+  void clear() {
+    if (!causes_.empty()) *this = {};
+  }
 
   uint32_t unwritten = 0;          // stored into memory as marks, not reported there
   uint32_t non_finite = 0;         // reported only when stored
