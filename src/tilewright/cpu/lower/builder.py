@@ -30,6 +30,7 @@ class Builder:
         self.combiner: Instr | None = None
         self.scalar: Shape = ()  # the shape that the IR's scalars have here
         self.fenced = False  # the kernel has a memory fence
+        self.clock = Reg(I64, ())  # what a timer last read, in nanoseconds
 
     def refuse(self, what: str) -> NoReturn:
         raise unsupported(what, self.frames)
@@ -53,8 +54,15 @@ class Builder:
         self.add(Instr(name, (result,), tuple(operands), **fields))
         return result
 
-    def lanewise(self, name: str, *operands: Reg, to: Element | None = None, **fields: Any) -> Reg:
-        """An op on each lane. Operands are scalars, or tiles of one rank that broadcast."""
+    def lanewise(
+        self, name: str, *given: Reg | float, to: Element | None = None, **fields: Any
+    ) -> Reg:
+        """An op on each lane. Operands are scalars, or tiles of one rank that broadcast.
+
+        A plain number takes the type of the last register among them.
+        """
+        model = next(x for x in reversed(given) if isinstance(x, Reg))
+        operands = [x if isinstance(x, Reg) else self.like(model, x) for x in given]
         tiles = [operand.shape for operand in operands if operand.shape]
         shape = tuple(map(max, zip(*tiles, strict=True)))
         if to is None:

@@ -5,16 +5,19 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from tilewright.cpu.code import ACCESSES, ANY_LANES, Flag, Function, Instr, Reg
-from tilewright.cpu.lower import arithmetic, memory, tiles, windows
+from tilewright.cpu.lower import arithmetic, memory, scaled, tiles, windows
 from tilewright.cpu.lower.builder import Builder, Rule
+from tilewright.cpu.lower.ptx import block as ptx
 from tilewright.cpu.lower.windows import Window
 from tilewright.ir.location import Frame
 from tilewright.ir.nodes import Block, Module, Op, Region, Value
-from tilewright.ir.types import I1, Number, Pointer, Type, element_of, shape_of
+from tilewright.ir.types import I1, I64, Number, Pointer, Type, element_of, shape_of
 
 Lowered = Reg | Window
 
-_RULES: dict[str, Rule] = arithmetic.RULES | tiles.RULES | memory.RULES | windows.RULES
+_RULES: dict[str, Rule] = (
+    arithmetic.RULES | tiles.RULES | scaled.RULES | memory.RULES | windows.RULES | ptx.RULES
+)
 _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")
 # Folds that need no rounding between their steps, and so suit narrow types too.
 _EXACT_FOLDS = frozenset({"min", "max", "or", "xor", "fmin", "fmax"})
@@ -27,6 +30,7 @@ def lower(module: Module) -> Function:
     arguments = [lowering.fresh(value.type) for value in kernel.regions[0][0].args]
     for argument, attrs in zip(arguments, kernel.attrs.get("arg_attrs", ()), strict=False):
         lowering.note_hints(argument, attrs)
+    lowering.b.move([lowering.b.clock], [lowering.b.constant(0, I64)])
     lowering.inline(kernel, arguments, ())
     lowering.b.add(Instr("return"))
     if lowering.b.fenced:
@@ -234,7 +238,7 @@ class _Lowering:
         return results
 
     def combiner(self, enter: Instr, block: Block, results: tuple[Reg, ...]) -> list[Instr]:
-        """Emits `enter`, its combiner and the `leave` that holds `results`; returns the combiner."""
+        """Emits `enter`, a combiner and the `leave` that holds `results`. Returns the combiner."""
         b = self.b
         if b.combiner:
             b.refuse("a reduction inside a combiner")

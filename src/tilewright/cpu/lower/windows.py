@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.cpu.code import Flag, Instr, Reg
-from tilewright.cpu.lower import memory
+from tilewright.cpu.lower import formats, memory
 from tilewright.cpu.lower.builder import Builder, Rule
 from tilewright.ir.nodes import Op
 from tilewright.ir.types import (
@@ -156,11 +156,7 @@ def _round_to_tf32(b: Builder, tile: Reg, wanted: Reg) -> Reg:
     result = b.register(F32, tile.shape)
     b.move([result], [tile])
     with b.when(wanted):
-        bits = b.bitcast(tile, I32)
-        odd = b.lanewise("and", b.lanewise("ushr", bits, b.like(bits, 13)), b.like(bits, 1))
-        raised = b.lanewise("add", b.lanewise("add", bits, b.like(bits, 0xFFF)), odd)
-        rounded = b.bitcast(b.lanewise("and", raised, b.like(bits, ~0x1FFF)), F32)
-        b.move([result], [b.lanewise("select", b.lanewise("feq", tile, tile), rounded, tile)])
+        b.move([result], [formats.to_tf32(b, tile)])
     return result
 
 

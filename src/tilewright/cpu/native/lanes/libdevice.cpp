@@ -272,7 +272,7 @@ void add_integers(Table& t) {
   Word<uint32_t>::add(t, "u");
   t["mulhi"] = each<high_product<int32_t>>;
   t["mul64hi"] = each<high_product<int64_t>>;
-  t["byte_perm"] = each<permute_bytes>;
+  t["byte_perm"] = t["prmt"] = each<permute_bytes>;
   for (const char* name : {"float_as_int", "float_as_uint", "int_as_float", "uint_as_float"})
     t[name] = each<cast<uint32_t, uint32_t>>;
   t["double_as_longlong"] = t["longlong_as_double"] = each<cast<uint64_t, uint64_t>>;
