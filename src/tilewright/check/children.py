@@ -95,7 +95,8 @@ def carried_into_subprocesses(
     """
     _start_auditing()
     _carriers.append((json.dumps(ticket), on_escape))
-    start, system = subprocess.Popen.__init__, os.system
+    start: Callable[..., None] = subprocess.Popen.__init__
+    system = os.system
 
     @functools.wraps(start)
     def start_with_ticket(*args: Any, env: Mapping[Any, Any] | None = None, **kwargs: Any) -> None:
