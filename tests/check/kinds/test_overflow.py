@@ -1,0 +1,154 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+
+def pool(size):
+    """Costs nothing until it is touched."""
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
+@triton.jit
+def stamp(x, stride, WIDE: tl.constexpr):
+    row = tl.program_id(0)
+    if WIDE:
+        row = row.to(tl.int64)
+    tl.store(x + row * stride + tl.arange(0, 4), 1)  # here
+
+
+def test_a_wrap_stands_in_place_of_the_bad_access(seen):
+    x = pool(3 << 30)
+    stamp[(3,)](x, 1 << 30, WIDE=False)
+    x[2 << 30].item()  # the dropped store does not make this uninitialised
+    assert seen.only.kind == "int-overflow"
+    assert "int32 multiplication" in seen.only.notes[2]
+    assert str(2 << 30) in seen.only.notes[1]
+
+
+def test_64_bits_are_enough(seen):
+    x = pool(3 << 30)
+    stamp[(3,)](x, 1 << 30, WIDE=True)
+    assert x[2 << 30] == 1
+    assert seen.clean
+
+
+@triton.jit
+def stamp_at(x, row, stride):
+    tl.store(x + row * stride, 1)  # here
+
+
+def test_a_wrap_that_lands_inside_is_found(seen):
+    stamp_at[(1,)](pool(100), 65536, 65536)
+    assert seen.errors == ["int-overflow"]
+
+
+def test_64_bits_wrap_too(seen):
+    stamp_at[(1,)](pool(100), 2**32, 2**32)
+    assert seen.errors == ["int-overflow"]
+
+
+@triton.jit
+def walk(x, steps, stride):
+    at = tl.arange(0, 2)
+    for _ in range(steps):
+        tl.store(x + at, 1)  # here
+        at += stride
+
+
+@pytest.mark.parametrize(("steps", "kinds"), [(2, []), (3, ["int-overflow"])])
+def test_an_offset_carried_by_a_loop_counts_only_when_used(seen, steps, kinds):
+    walk[(1,)](pool(3 << 30), steps, 1 << 30)
+    assert seen.errors == kinds
+
+
+@triton.jit
+def masked_by_product(x, rows, stride, limit):
+    i = tl.arange(0, 4)
+    tl.store(x + i, 1, mask=(i * stride < limit) & (i < rows))  # here
+
+
+@pytest.mark.parametrize(("rows", "kinds"), [(2, []), (3, ["int-overflow"])])
+def test_a_wrap_in_a_mask_counts_unless_the_lane_is_off_anyway(seen, rows, kinds):
+    masked_by_product[(1,)](pool(4), rows, 1 << 30, 100)
+    assert seen.errors == kinds
+
+
+@triton.jit
+def narrowed(x, index):
+    tl.store(x + tl.load(index).to(tl.int32), 1)  # here
+
+
+@pytest.mark.parametrize(
+    ("size", "index", "kinds"),
+    [
+        (5 << 30, (4 << 30) + 3, ["int-overflow"]),
+        (3 << 30, 2 << 30, ["int-overflow"]),
+        (100, (77 << 32) + 3, []),  # a key packed above the index
+    ],
+)
+def test_a_cast_that_narrows_an_index(seen, size, index, kinds):
+    narrowed[(1,)](pool(size), torch.tensor([index], device="cuda"))
+    assert seen.errors == kinds
+
+
+@triton.jit
+def by_running_sum(x, lengths):
+    sizes = tl.load(lengths + tl.arange(0, 4))
+    tl.store(x + (tl.cumsum(sizes, 0) - sizes), 1)  # here
+
+
+@pytest.mark.parametrize(("length", "kinds"), [(1 << 29, []), (1 << 30, ["int-overflow"])])
+def test_a_scan_wraps(seen, length, kinds):
+    by_running_sum[(1,)](pool(4 << 30), torch.full((4,), length, dtype=torch.int32, device="cuda"))
+    assert seen.errors == kinds
+
+
+@triton.jit
+def skipped_loop(x, start, length):
+    for i in range(start, start + length):  # here
+        tl.store(x + (i - start), 1)
+
+
+def test_a_wrap_that_skips_accesses_is_found(seen):
+    skipped_loop[(1,)](pool(100), 2**31 - 10, 20)
+    assert seen.errors == ["int-overflow"]
+
+
+@triton.jit
+def harmless(keys, table, out, big, HOW: tl.constexpr):
+    i = tl.arange(0, 64)
+    key = tl.load(keys + i)
+    h = key * 1103515245 + big
+    live = i >= 0
+    if HOW == "cancels":
+        at = h - big - key * 1103515245 + i
+    elif HOW == "and":
+        at = (h >> 28) & (big % 2 + 62)
+    elif HOW == "remainder":
+        at = tl.where(h % 61 < 0, h % 61 + 61, h % 61)
+    elif HOW == "unsigned":
+        at = h.to(tl.uint32, bitcast=True) >> 26
+    elif HOW == "sign extension":
+        at = ((key << 28) >> 28) + 8
+    elif HOW == "equality":
+        at, live = i, h == tl.load(keys + 64 + i)
+    elif HOW == "random":
+        at, live = i, tl.randint(big, i).to(tl.int32, bitcast=True) > 0
+    else:
+        at = i
+        if tl.sum(h) > 0:
+            h += 1
+    tl.store(out + i, tl.load(table + at, mask=live, other=0) + h)
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["cancels", "and", "remainder", "unsigned", "sign extension", "equality", "random", "data"],
+)
+def test_wraps_that_do_no_harm(seen, how):
+    keys = torch.randint(2**31 - 1, (64,), generator=torch.Generator().manual_seed(0))
+    keys = torch.cat([keys, keys * 1103515245 + 2**31 - 1]).to("cuda", torch.int32)
+    table = torch.zeros(64, dtype=torch.int32, device="cuda")
+    harmless[(1,)](keys, table, torch.empty_like(table), 2**31 - 1, HOW=how)
+    assert seen.clean
