@@ -80,9 +80,19 @@ void Access::find_runs(bool in_order) {
   auto is_contiguous = [&](int d) {
     return pointer_.step_along(d) == size && !(pointer_.data.vary >> d & 1);
   };
+  // Where lanes of a store share an address the last one wins, so runs of a store may cross the
+  // order of the lanes only if they cannot overlap in part.
+  auto may_run_along = [&](int d) {
+    if (!is_contiguous(d) || touch_ == Touch::read) return is_contiguous(d);
+    const Dims others = pointer_.slope & ~(Dims(1) << d);
+    const int64_t live =
+        mask_.slope >> d & 1 ? mask_.box[d].high - mask_.box[d].low : shape.size[d];
+    return !pointer_.data && std::has_single_bit(others) &&
+           pointer_.step[std::countr_zero(others)] >= live * size;
+  };
   int along = std::bit_width(shape.dims) - 1;
   for (int d = along; d >= 0 && !in_order && !is_contiguous(along); d--)
-    if (is_contiguous(d)) along = d;
+    if (may_run_along(d)) along = d;
 
   if (std::has_single_bit(shape.dims) && is_contiguous(along) && !pointer_.data && !mask_.data) {
     const int64_t low = mask_.slope ? mask_.box[along].low : 0;

@@ -1,0 +1,53 @@
+"""The engine's shortcuts must change nothing. Set RANDOM_KERNELS to try more seeds."""
+
+import os
+
+import pytest
+import torch
+
+import tilewright as tw
+from benchmarks.random_kernels import generate
+from tilewright.check.job import prepare
+from tilewright.cpu.run import Settings
+
+SEEDS = range(int(os.environ.get("RANDOM_KERNELS", "40")))
+OUTPUTS = ("shared", "int_out", "float_out")
+
+
+def outcome(job, tensors, **settings):
+    for name in OUTPUTS:
+        tensors[name].zero_()
+    settings = Settings(grid=job.launch.grid, resident=100, max_steps=1000, origin=1, **settings)
+    faults = job.executable.run(job.arguments, settings).faults
+    return faults, [tensors[name].cpu() for name in OUTPUTS]
+
+
+@pytest.mark.parametrize("sound", [True, False], ids=["sound", "unsound"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fast_paths_agree_with_the_per_lane_path(launches, tmp_path, seed, sound):
+    kernel = generate(seed, sound)
+    tensors = kernel.tensors()
+    kernel.load(tmp_path)(tensors)
+    job = prepare(launches[0])
+    slow_faults, slow = outcome(job, tensors, per_lane=True, threads=1)
+    fast_faults, fast = outcome(job, tensors, threads=3)
+    assert fast_faults == slow_faults
+    torch.testing.assert_close(fast, slow, rtol=1e-4, atol=1e-4)
+    assert not sound or all(job.compiled.site(f.site).unused for f in fast_faults)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_bounds_only_check_finds_the_same_bad_addresses(gpu, tmp_path, seed):
+    kernel = generate(seed, sound=False)
+    launch = kernel.load(tmp_path)
+
+    def bad_addresses(**options):
+        with tw.check(**options) as report:
+            launch(kernel.tensors())
+        # A race makes the values that it touches, and so the addresses made of them, uncertain.
+        return {(f.kind, f.line) for f in report.errors if f.kind != "race"}
+
+    kinds = {"out-of-bounds", "outside-view", "int-overflow"}
+    quick, full = bad_addresses(bounds_only=True), bad_addresses()
+    assert quick <= full
+    assert {line for kind, line in full if kind in kinds} <= {line for _, line in quick}
