@@ -45,6 +45,18 @@ def _strengthen_atomics(instrs: Iterable[Instr]) -> None:
             instr.flags |= Flag.ACQUIRE | (Flag.RELEASE if instr.name == "atomic" else Flag.NONE)
 
 
+def _without_unused_tiles(combiner: Sequence[Instr]) -> list[Instr]:
+    """Inductor's combiners make a tile only to ask for its type."""
+    read: set[Reg] = set()
+    kept = []
+    for instr in reversed(combiner):
+        makes_tile = any(reg.shape != ANY_LANES for reg in instr.results)
+        if not makes_tile or instr.name in ACCESSES or not read.isdisjoint(instr.results):
+            read.update(instr.operands)
+            kept.append(instr)
+    return kept[::-1]
+
+
 def _registers(values: Iterable[Lowered]) -> tuple[Reg, ...]:
     return tuple(r for v in values for r in (v.registers if isinstance(v, Window) else (v,)))
 
@@ -226,13 +238,19 @@ class _Lowering:
         b, start = self.b, len(self.b.instrs)
         (before,), (after,) = op.regions
         carried, results = self.fresh_for(before.args), self.fresh_for(op.results)
-        self.move(carried, initial)
+        # A loop whose carried values repeat is a hang, so one that reads a timer carries it.
+        clock = () if b.combiner else (b.clock,)
+        times = tuple(b.register(I64, ()) for _ in clock)
+        self.move([*carried, *times], [*initial, *clock])
         head, end = b.add(Instr("label")), Instr("label")
+        b.move(clock, times)
         condition, *passed = self.body(before, carried)
         self.move(results, passed)
         branch = b.unless(_registers([condition])[0], end)
         yielded = self.body(after, results)
-        b.add(Instr("repeat", _registers(carried), _registers(yielded), target=head))
+        b.add(
+            Instr("repeat", _registers(carried) + times, _registers(yielded) + clock, target=head)
+        )
         b.add(end)
         self.guard(start, branch)
         return results
@@ -246,7 +264,7 @@ class _Lowering:
         start, b.combiner, b.scalar = len(b.instrs), enter, ANY_LANES
         enter.results = _registers(self.fresh_for(block.args))
         yielded = _registers(self.body(block, enter.results))
-        body = b.instrs[start:]
+        body = b.instrs[start:] = _without_unused_tiles(b.instrs[start:])
         if any(reg.shape != ANY_LANES for instr in body for reg in instr.results):
             b.refuse("a tile inside a combiner")
         # The results also depend on the arguments, and on every branch that was taken.

@@ -63,7 +63,7 @@ def _per_register(element: Element, pack: int) -> int:
 
 def _inputs(b: Builder, tile: Reg, pack: int, ways: int) -> list[Word]:
     parts = b.deinterleave(tile, ways) if ways > 1 else [tile]
-    parts *= pack // ways  # a tile smaller than a pack is padded
+    parts *= pack // ways  # a scalar is padded
     each = _per_register(tile.element, pack)
     return [tuple(parts[i : i + each]) for i in range(0, pack, each)]
 
@@ -98,7 +98,7 @@ def _inline_asm(b: Builder, op: Op, *tiles: Reg) -> list[Reg]:
     pack, shape = op.attrs["packed_element"], shape_of(op.results[0].type) or b.scalar
     if pack.bit_count() != 1:
         b.refuse(f"inline PTX that packs {pack} elements")
-    ways = min(pack, math.prod(shape) or 1)
+    ways = 1 if shape == b.scalar else pack
     lanes = (math.prod(shape) // ways,) if ways > 1 else shape
     elements = [result_element(op, i) for i in range(len(op.results))]
     counts = [pack // _per_register(element, pack) for element in elements]
