@@ -137,7 +137,7 @@ def _compute(op: Op, operands: list[Lanes], type_: Type) -> Lanes:
         case "join":
             return np.stack(operands, -1)
         case "trunci":
-            return operands[0] & 1 if held_as(type_) == bool else operands[0]
+            return operands[0] & 1 if held_as(type_).kind == "b" else operands[0]
         case "addptr":
             assert isinstance(element, Pointer)
             return operands[0] + operands[1].astype("i8") * size_bytes(element.pointee)

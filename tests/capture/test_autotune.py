@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import triton
@@ -81,3 +83,14 @@ def test_a_subclass_works(tune):
     tuner = Logged(kernel, kernel.arg_names, configs(1, 2), ["n"], None, None)
     assert tune(tuner)[1] == [Tuning("kernel", 2, 2)]
     assert tuner.keys_seen == 1
+
+
+def test_the_caller_is_the_launch_and_not_a_subclass(launches):
+    class Locked(Autotuner):
+        def run(self, *args, **kwargs):
+            return super().run(*args, **kwargs)
+
+    tuner = Locked(kernel, kernel.arg_names, configs(1, 2), [], None, None)
+    tuner[(1,)](torch.zeros(1, device="cuda"), 5)
+    line = inspect.currentframe().f_lineno - 1
+    assert [launch.caller.line for launch in launches] == [line] * 3

@@ -152,6 +152,25 @@ def test_narrow_floats_are_computed_in_fp32_and_rounded_once(dtype):
     assert x.grad.dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_long_sums_of_losses_and_gradients_are_rounded_once(dtype):
+    labels = torch.arange(4096, device="cuda") % 3
+
+    def table_gradient(lookup, x):
+        table = x[:3].clone().requires_grad_()
+        result = lookup(table)
+        return torch.autograd.grad(result, table, x[: len(result)])[0]
+
+    x = rand(4096, 3, dtype=dtype) + 7
+    for op in (
+        lambda x: F.nll_loss(x, labels),
+        lambda x: F.nll_loss(x.view(1, 3, 64, 64), labels.view(1, 64, 64)),
+        lambda x: table_gradient(lambda table: F.embedding(labels, table), x),
+        lambda x: table_gradient(lambda table: F.embedding_bag(labels[None], table), x),
+    ):
+        assert torch.equal(op(x), op(x.float()).to(dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
 def test_histogram(dtype):
     counts = torch.histc(torch.tensor([1, 3, 3], dtype=dtype, device="cuda"), bins=4, min=0, max=3)

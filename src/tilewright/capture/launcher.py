@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import KernelInterface
 
 from tilewright.capture import autotune, virtual_gpu
 from tilewright.capture.arguments import Binder
@@ -90,7 +91,7 @@ def _grid(*sizes: int) -> tuple[int, int, int]:
 def caller() -> Frame:
     """The innermost frame of the user's code, or the outermost frame if there is none."""
     frame = sys._getframe(1)
-    while _in_library(frame) and frame.f_back is not None:
+    while (_in_library(frame) or _wraps_a_kernel(frame)) and frame.f_back is not None:
         frame = frame.f_back
     return Frame(frame.f_code.co_filename, frame.f_lineno)
 
@@ -100,3 +101,9 @@ def _in_library(frame: FrameType) -> bool:
     if module is None:  # torch.compile makes its wrappers with `exec`
         return frame.f_code.co_filename.startswith(("<", *torch.__path__))
     return module.partition(".")[0] in _LIBRARIES
+
+
+def _wraps_a_kernel(frame: FrameType) -> bool:
+    """Libraries subclass and wrap Triton's autotuner. Every launch would then have one line."""
+    is_method = frame.f_code.co_varnames[:1] == ("self",)
+    return is_method and isinstance(frame.f_locals.get("self"), KernelInterface)

@@ -14,12 +14,26 @@ const Names kFillOps = {"fill",      "zero",   "normal",      "uniform",    "ran
                         "bernoulli", "cauchy", "exponential", "log_normal", "geometric"};
 // The rest of torch's data movement (clone, stack, repeat, embedding, ...) is built from these,
 // from `copy_` and from the indexed ops.
-const Names kMoveOps = {
-    "cat",               "_stack",            "where",             "masked_fill",
-    "masked_scatter",    "masked_select",     "tril",              "triu",
-    "flip",              "roll",              "narrow_copy",       "channel_shuffle",
-    "pixel_shuffle",     "pixel_unshuffle",   "reflection_pad1d",  "reflection_pad2d",
-    "reflection_pad3d",  "replication_pad1d", "replication_pad2d", "replication_pad3d"};
+const Names kMoveOps = {"cat",
+                        "_stack",
+                        "where",
+                        "masked_fill",
+                        "masked_scatter",
+                        "masked_select",
+                        "tril",
+                        "triu",
+                        "flip",
+                        "roll",
+                        "narrow_copy",
+                        "channel_shuffle",
+                        "pixel_shuffle",
+                        "pixel_unshuffle",
+                        "reflection_pad1d",
+                        "reflection_pad2d",
+                        "reflection_pad3d",
+                        "replication_pad1d",
+                        "replication_pad2d",
+                        "replication_pad3d"};
 
 struct IndexedOps {
   Indexing indexing;
@@ -34,11 +48,24 @@ const IndexedOps kIndexedOps[] = {
 const Names kSelectorArguments = {"index", "indices", "mask", "condition"};
 
 const Names kScaledAddOps = {"addmm", "baddbmm", "addbmm", "addmv", "addr", "_addmm_activation"};
-// A GPU accumulates these in fp32, and most CPUs run their 16-bit forms very slowly.
-const Names kWidenedOps = {
-    "mm",          "bmm",          "addmm",                "baddbmm",
-    "addbmm",      "addmv",        "_addmm_activation",    "dot",
-    "convolution", "_convolution", "convolution_backward", "native_layer_norm_backward"};
+// A GPU accumulates these in fp32. The CPU's 16-bit forms are very slow, or round at every step.
+const Names kWidenedOps = {"mm",
+                           "bmm",
+                           "addmm",
+                           "baddbmm",
+                           "addbmm",
+                           "addmv",
+                           "_addmm_activation",
+                           "dot",
+                           "convolution",
+                           "_convolution",
+                           "convolution_backward",
+                           "native_layer_norm_backward",
+                           "nll_loss_forward",
+                           "nll_loss2d_forward",
+                           "embedding_dense_backward",
+                           "_embedding_bag_backward",
+                           "_embedding_bag_dense_backward"};
 const Names kHostTensorOps = {"copy", "index", "_index_put_impl", "_ctc_loss"};
 
 bool among(Names names, std::string_view name) {
