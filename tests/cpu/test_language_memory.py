@@ -156,6 +156,15 @@ def test_descriptors_from_the_host_pad_and_clip(padding, filler):
     torch.testing.assert_close(out, padded(x, 13, 24, filler), equal_nan=True)
 
 
+@pytest.mark.skipif(not hasattr(TensorDescriptor, "round_f32_to_tf32"), reason="not in Triton 3.6")
+def test_a_descriptor_may_round_to_tf32():
+    x, out = torch.randn(8, 16, device="cuda"), torch.empty(8, 16, device="cuda")
+    source = TensorDescriptor(x, x.shape, x.stride(), [8, 16], round_f32_to_tf32=True)
+    copy_blocks[(1, 1)](source, TensorDescriptor.from_tensor(out, [8, 16]))
+    # float16 has as many digits, and the factor keeps these numbers clear of its subnormals.
+    assert torch.equal(out, (x * 1024).half().float() / 1024)
+
+
 @pytest.fixture
 def scratch_allocator():
     """Descriptors that a kernel makes need scratch memory."""

@@ -55,7 +55,8 @@ def every(dtype):
 
 def integers(dtype):
     limits = torch.iinfo(dtype)
-    edges = torch.tensor([limits.min, limits.max, 1, 2, limits.max - 1], dtype=dtype)
+    past_a_tie = limits.max // 2 + limits.max // 512 + 3  # of bfloat16
+    edges = torch.tensor([limits.min, limits.max, 1, 2, past_a_tie], dtype=dtype)
     return torch.cat([edges, random_bits(251, dtype)])
 
 
@@ -127,6 +128,14 @@ def test_floats_truncate_and_saturate_to_wide_integers(dtype):
     for to, result in zip(targets, apply(copies, [x], targets), strict=True):
         limits = torch.iinfo(to)
         assert result.tolist() == [int(min(max(v, limits.min), limits.max)) for v in x.tolist()]
+
+
+def test_a_nan_converts_to_the_integer_that_ptx_specifies():
+    for dtype, narrow in [(torch.float32, 0), (torch.float64, -(2**31))]:
+        results = apply(
+            copies, [torch.full([2], math.nan, dtype=dtype)], [torch.int32, torch.int64]
+        )
+        assert [result[0].item() for result in results] == [narrow, -(2**63)]
 
 
 @pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)

@@ -136,6 +136,12 @@ def test_float_functions(dtype):
     assert_agree(scalings, dtype, operands[0], torch.randint(-9, 9, (LANES,), dtype=torch.int32))
 
 
+def test_fast_powf_has_no_answer_for_a_negative_base():
+    results = evaluate(["powf", "fast_powf"], torch.tensor([3.0, -3.0]), torch.tensor([2.0, 2.0]))
+    assert results["powf"].tolist() == [9, 9]
+    assert results["fast_powf"].tolist() == pytest.approx([9, math.nan], nan_ok=True)
+
+
 def test_bessel_functions_of_any_order_obey_their_recurrence():
     x = torch.rand(LANES, dtype=torch.float64) * 9 + 0.5
     low = evaluate(["j0", "j1", "y0", "y1"], x)
@@ -234,6 +240,9 @@ INTEGERS = {
     **dict.fromkeys(("mulhi", "umulhi"), lambda x, y: x * y >> 32),
     **dict.fromkeys(("mul64hi", "umul64hi"), lambda x, y: x * y >> 64),
     **dict.fromkeys(("sad", "usad"), lambda x, y, z: abs(x - y) + z),
+    "byte_perm": lambda x, y, s: sum(
+        ((y << 32 | x % 2**32) >> 8 * (s >> 4 * i & 7) & 255) << 8 * i for i in range(4)
+    ),
     "mul24": lambda x, y: signed_24(x) * signed_24(y),
     "umul24": lambda x, y: (x % 2**24) * (y % 2**24),
 }

@@ -131,7 +131,12 @@ class Builder:
 
     def to_float(self, reg: Reg, to: Number, signed: bool = True) -> Reg:
         wide = self.resize(reg, I32, signed) if reg.number.bits < 32 else reg
-        # Going through float32 would round twice on the way to bfloat16.
+        # Going through the nearest float32 would round twice on the way to bfloat16.
+        if to == BF16 and wide.element == I64:  # of the two neighbours, the odd one is safe
+            symbol = "__nv_ll2float_" if signed else "__nv_ull2float_"
+            down, up = (self.lanewise(symbol + mode, wide, to=F32) for mode in ("rd", "ru"))
+            odd = self.resize(self.bitcast(down, I32), I1)
+            return self.cast_float(self.lanewise("select", odd, down, up), to)
         first = self.lanewise("itof" if signed else "utof", wide, to=F64 if to == BF16 else to)
         return self.cast_float(first, to)
 

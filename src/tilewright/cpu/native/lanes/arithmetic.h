@@ -61,13 +61,14 @@ struct Float {
   static T min_nan(T a, T b) { return (a < b) | (a != a) ? a : b; }
   static T max_nan(T a, T b) { return (a > b) | (a != a) ? a : b; }
 
-  // Saturates, and takes a NaN to zero.
+  // Saturates. A NaN becomes zero, or only the top bit if either type has 64 bits.
   template <class To>
   static To to_integer(T a) {
     constexpr To high = std::make_unsigned_t<To>(-1) >> std::is_signed_v<To>;
     constexpr To low = std::is_signed_v<To> ? To(-high - 1) : 0;
     const To inside = (a > T(low)) & (a < T(high)) ? a : T(0);
-    return a <= T(low) ? low : a >= T(high) ? high : inside;
+    constexpr To of_nan = sizeof(T) == 8 || sizeof(To) == 8 ? To(1) << (8 * sizeof(To) - 1) : 0;
+    return a <= T(low) ? low : a >= T(high) ? high : a != a ? of_nan : inside;
   }
 };
 

@@ -51,6 +51,8 @@ int32_t is_infinite(double x) { return std::isinf(x); }
 int32_t is_finite(double x) { return std::isfinite(x); }
 int32_t is_negative(double x) { return std::signbit(x); }
 float next_float(float x, float y) { return std::nextafter(x, y); }
+// Unlike `pow`, it has no answer for a negative base.
+float fast_power(float x, float y) { return std::exp2(y * std::log2(double(x))); }
 float saturate(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 
 void add_math(Table& t) {
@@ -117,6 +119,7 @@ void add_math(Table& t) {
   t["signbitf"] = each<Property::single<is_negative>>;
   t["nextafter"] = each<static_cast<double (*)(double, double)>(nextafter)>;
   t["nextafterf"] = each<next_float>;
+  t["fast_powf"] = each<fast_power>;
   t["saturatef"] = each<saturate>;
 }
 
@@ -132,7 +135,7 @@ void add_vector_loops(Table& t) {
   for (const char* name : {"fmin", "fmax"}) share(name, name);
   share("fmod", "frem");
   for (const std::string name :
-       {"cos", "exp", "exp10", "log", "log10", "log2", "pow", "sin", "tan", "tanh"})
+       {"cos", "exp", "exp10", "log", "log10", "log2", "sin", "tan", "tanh"})
     t["fast_" + name + "f"] = t.at(name + "f");
   t["fast_fdividef"] = lanes().kernel("fdiv", DType::f32);
   t["abs"] = lanes().kernel("abs", DType::i32);
@@ -257,6 +260,10 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return out;
 }
 
+uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return permute_bytes(low, high, selector & 0x7777);
+}
+
 uint32_t high_word(uint64_t x) { return x >> 32; }
 uint64_t join_words(uint32_t high, uint32_t low) { return uint64_t(high) << 32 | low; }
 
@@ -272,7 +279,8 @@ void add_integers(Table& t) {
   Word<uint32_t>::add(t, "u");
   t["mulhi"] = each<high_product<int32_t>>;
   t["mul64hi"] = each<high_product<int64_t>>;
-  t["byte_perm"] = t["prmt"] = each<permute_bytes>;
+  t["byte_perm"] = each<pick_bytes>;
+  t["prmt"] = each<permute_bytes>;  // not of libdevice: inline PTX uses it
   for (const char* name : {"float_as_int", "float_as_uint", "int_as_float", "uint_as_float"})
     t[name] = each<cast<uint32_t, uint32_t>>;
   t["double_as_longlong"] = t["longlong_as_double"] = each<cast<uint64_t, uint64_t>>;
