@@ -1,13 +1,15 @@
 """Checks one launch at a time, and hears when torch reads what a launch left unwritten."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
 from tilewright.capture.launch import Launch
 from tilewright.check import deferred, limits, origins
-from tilewright.check.explain import explain, without_symptoms
+from tilewright.check.explain import RACES, explain, without_symptoms
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job, prepare
 from tilewright.check.options import Options
@@ -16,7 +18,9 @@ from tilewright.check.shake import shake
 from tilewright.cpu import memory
 from tilewright.cpu.code import Use
 from tilewright.cpu.run import Fault, Outcome, Settings
+from tilewright.errors import UnsupportedError
 
+MAX_PROGRAMS = 1 << 31
 # A launch that the GPU would refuse still runs, for its other findings, unless it is this large.
 _MAX_PROGRAMS_OVER_LIMIT = 1 << 24
 # All that a launch's addresses can show. Without arithmetic, no other fault can be judged.
@@ -54,6 +58,11 @@ class Checker:
         programs = math.prod(launch.grid)
         if not programs or (broken and programs > _MAX_PROGRAMS_OVER_LIMIT):
             return
+        if programs > MAX_PROGRAMS:
+            raise UnsupportedError(
+                f"{launch.caller}: cannot check `{launch.kernel.name}` on {programs} programs; "
+                f"the limit is {MAX_PROGRAMS}"
+            )
         job = prepare(launch)
         settings = Settings(
             grid=launch.grid,
@@ -71,8 +80,8 @@ class Checker:
             outcome = self._check_addresses(job, settings)
         else:
             outcome = self._check_whole(job, settings)
-        for fault in without_symptoms(outcome.faults):
-            self._report(job, settings, fault)
+        for fault in without_symptoms(outcome):
+            self._report(job, settings, fault, outcome.races_cut)
         if self._output and not launch.trial and (outcome.printed or outcome.print_cut):
             self._output(printed_text(job, outcome))
 
@@ -84,7 +93,21 @@ class Checker:
         if self._options.shake and math.prod(settings.grid) > 1:
             for finding in shake(job, settings, self._progress_of(job)):
                 self._emit(finding)
-        return job.executable.run(job.arguments, settings, self._progress_of(job))
+        reversed_races = self._races_in_reverse(job, settings)
+        outcome = job.executable.run(job.arguments, settings, self._progress_of(job))
+        if reversed_races and not any(fault.reason in RACES for fault in outcome.faults):
+            return replace(outcome, faults=outcome.faults + reversed_races)
+        return outcome
+
+    def _races_in_reverse(self, job: Job, settings: Settings) -> list[Fault]:
+        """An atomic that nobody waits on orders programs only by the luck of who came first."""
+        uses = functools.reduce(operator.or_, job.compiled.uses, job.compiled.wild_uses)
+        lucky = uses & Use.ACQUIRES.value and not uses & Use.POLLS.value
+        if not lucky or self._options.bounds_only or math.prod(settings.grid) == 1:
+            return []
+        backward = replace(settings, order=1, undo=True)
+        outcome = job.executable.run(job.arguments, backward, self._progress_of(job))
+        return [fault for fault in without_symptoms(outcome) if fault.reason in RACES]
 
     def _check_addresses(self, job: Job, settings: Settings) -> Outcome:
         deferred.settle(job.storages(Use.STEERS), set())
@@ -108,8 +131,13 @@ class Checker:
 
         return show
 
-    def _report(self, job: Job, settings: Settings, fault: Fault) -> None:
+    def _report(self, job: Job, settings: Settings, fault: Fault, races_cut: bool = False) -> None:
         finding = explain(job, settings, fault)
+        if races_cut and finding.kind == "race":
+            note = (
+                "there may be more: so many elements are shared that only the first were examined"
+            )
+            finding = replace(finding, notes=(*finding.notes, note))
         if fault.reason.startswith("unwritten"):
             if fault.detail != settings.origin + fault.site:
                 finding = origins.first_load(fault.detail, finding)

@@ -1,7 +1,7 @@
 """Turns the engine's faults into findings that a person can act on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from tilewright.check.job import Job
 from tilewright.check.phrases import counted
 from tilewright.cpu.code import ACCESSES
 from tilewright.cpu.compile import Site
-from tilewright.cpu.run import Fault, Settings
+from tilewright.cpu.run import Fault, Outcome, Settings
 from tilewright.ir.location import user_frames
 
 _SINKS = {"address": "an address", "mask": "a mask", "branch": "a branch", "store": "a store"}
@@ -20,7 +20,7 @@ _WRAPPING = {"add": "addition", "sub": "subtraction", "mul": "multiplication", "
 _BAD_ACCESSES = frozenset(
     {"outside_storage", "wild_pointer", "outside_view", "wrapped_address", "wrapped_mask"}
 )
-_RACES = frozenset({"racy_write", "racy_read", "racy_write_after_read", "volatile_poll"})
+RACES = frozenset({"racy_write", "racy_read", "racy_write_after_read", "volatile_poll"})
 
 Wording = tuple[str, ...]  # the message, then the notes; empty notes are dropped
 
@@ -267,22 +267,24 @@ _RULES: dict[str, tuple[str, Severity, Callable[[Case], Wording]]] = {
 }
 
 
-def without_symptoms(faults: Sequence[Fault]) -> list[Fault]:
+def without_symptoms(outcome: Outcome) -> list[Fault]:
     """An access that overruns the last row overruns the others too. That is one fault."""
-    astray = {fault.site for fault in faults if fault.reason in _BAD_ACCESSES}
-    return [
-        fault
-        for fault in faults
-        if astray.isdisjoint((fault.site, fault.other_site))
-        or not (fault.reason in _RACES or fault.reason in ("unwritten", "missing_barrier"))
-    ]
+    astray = {fault.site for fault in outcome.faults if fault.reason in _BAD_ACCESSES}
+
+    def is_symptom(fault: Fault) -> bool:
+        if fault.reason == "unwritten" and outcome.races_cut:
+            return True  # its writer may be a program that had yet to run
+        secondary = fault.reason in RACES or fault.reason in ("unwritten", "missing_barrier")
+        return secondary and not astray.isdisjoint((fault.site, fault.other_site))
+
+    return [fault for fault in outcome.faults if not is_symptom(fault)]
 
 
 def explain(job: Job, settings: Settings, fault: Fault) -> Finding:
     case = Case(job, settings, fault)
     kind, severity, word = _RULES[fault.reason]
     message, *notes = word(case)
-    site, other = case.site, case.other if fault.reason in _RACES else None
+    site, other = case.site, case.other if fault.reason in RACES else None
     if fault.reason == "racy_write_after_read":  # a race sits on the later of its two accesses
         site, other = case.other, case.site
     if case.site.unused:

@@ -21,6 +21,7 @@ from tilewright.ir.types import Shape, size_bytes
 
 
 _SLOW = frozenset({"advance", "repeat", "dot", "scan", "print"})
+_LIBRARY_CALL_LANES = 64  # most of libdevice is not vectorised
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def _subject(instr: Instr) -> Reg | None:
 def _lanes(instr: Instr) -> int:
     subject = _subject(instr)
     # An instruction costs as much as a few vectors, however small its tile.
-    return 32 + (math.prod(subject.shape) if subject else 0)
+    lanes = 32 + (math.prod(subject.shape) if subject else 0)
+    return lanes * (_LIBRARY_CALL_LANES if instr.name.startswith("__nv_") else 1)
 
 
 def _describe(instr: Instr, frames: int) -> list[Any]:

@@ -100,6 +100,7 @@ class Outcome:
     faults: list[Fault]
     printed: list[Printed]
     print_cut: bool
+    races_cut: bool  # a tensor has so many races that only some were examined
 
 
 class _Loaded:
@@ -153,6 +154,7 @@ class Executable:
             [Fault(**fault) for fault in result["faults"]],
             [Printed(**line) for line in result["printed"]],
             bool(result["print_cut"]),
+            bool(result["races_cut"]),
         )
 
     def _pack(self, arguments: Sequence[Argument], settings: Settings) -> bytes:

@@ -206,3 +206,44 @@ def via_scratch(scratch, out, REVERSE: tl.constexpr, BARRIER: tl.constexpr):
 def test_reading_what_other_lanes_wrote_needs_a_barrier(seen, reverse, barrier):
     via_scratch[(1,)](zeros(128), zeros(128), REVERSE=reverse, BARRIER=barrier)
     assert (seen.errors, seen.warnings) == ([], ["missing-barrier"] * (reverse and not barrier))
+
+
+@triton.jit
+def flag_rows(rows, flags, out):
+    i = tl.program_id(0) * 4 + tl.arange(0, 4)
+    tl.store(flags + tl.load(rows + i), 1)
+    tl.store(out + i, tl.load(flags + 7))
+
+
+def test_a_store_may_repeat_an_address_that_others_set_alike(seen):
+    flag_rows[(2,)](torch.tensor([5, 0, 5, 1, 2, 5, 5, 3], device="cuda"), zeros(8), zeros(8))
+    assert seen.clean
+
+
+@triton.jit
+def paint(x, odd_one, count, BLOCK: tl.constexpr):
+    for start in range(0, count, BLOCK):
+        i = start + tl.arange(0, BLOCK)
+        tl.store(x + 2 * i, 1 + tl.program_id(0) * (i == odd_one))  # here
+
+
+@pytest.mark.parametrize("odd_one", [-1, 5, 99_000])
+def test_one_race_among_very_many_harmless_writes(seen, odd_one):
+    paint[(2,)](zeros(2 * 102_400), odd_one, 102_400, BLOCK=1024)
+    assert seen.errors == ["race"] * (odd_one >= 0)
+    assert odd_one < 0 or f"element {2 * odd_one} " in seen.only.notes[0]
+
+
+@triton.jit
+def trusts_the_ticket(values, counter, out):
+    me = tl.program_id(0)
+    tl.store(values + me + 1, me)  # here
+    slot = tl.atomic_add(counter, 1)
+    tl.store(out + slot, tl.load(values + me))
+
+
+def test_an_order_that_only_luck_gives_is_a_race(seen):
+    counter, out = zeros(1), zeros(4)
+    trusts_the_ticket[(4,)](zeros(5), counter, out)
+    assert seen.errors == ["race"]
+    assert (counter.item(), out.tolist()) == (4, [0, 0, 1, 2])

@@ -42,6 +42,22 @@ void write_fault(std::ostream& out, const Fault& f) {
   out << '}';
 }
 
+template <class Step>
+bool guarded(Launch& launch, Step step) {
+  fenv_t callers;  // which may tell the processor to flush subnormals
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
+  bool result = false;
+  try {
+    result = step();
+  } catch (const std::exception&) {  // no memory, or no more threads
+    launch.out_of_memory = true;
+    launch.stop();
+  }
+  fesetenv(&callers);
+  return result;
+}
+
 }  // namespace
 
 // Returns null, and the site, if an instruction is not supported.
@@ -58,7 +74,7 @@ TW_EXPORT void tw_unload(Code* code) { delete code; }
 
 // `words` holds the settings, and then for each parameter its bits, its uses and its rank, which
 // is -1 unless a tensor follows: storage address, storage bytes, itemsize, sizes, strides.
-// A `brief` launch is over when this returns, which saves waking a thread and being woken.
+// A `brief` launch makes its first pass on the caller's thread, which saves two wake-ups.
 TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief) try {
   Settings settings;
   memcpy(&settings, words, sizeof settings);
@@ -76,19 +92,16 @@ TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief) try {
     }
     job->launch.add_argument(bits, uses, rank < 0 ? nullptr : &tensor);
   }
-  const auto policy = brief ? std::launch::deferred : std::launch::async;
-  job->outcome = std::async(policy, [&launch = job->launch] {
-    fenv_t callers;  // which may tell the processor to flush subnormals
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    try {
-      launch.run();
-    } catch (const std::exception&) {  // no memory, or no more threads
-      launch.out_of_memory = true;
-    }
-    fesetenv(&callers);
+  Launch& launch = job->launch;
+  const bool over = brief && !guarded(launch, [&] { return launch.scan(); });
+  job->outcome = std::async(over ? std::launch::deferred : std::launch::async, [&launch, brief] {
+    guarded(launch, [&] {
+      if (!brief) launch.scan();
+      launch.examine();
+      return true;
+    });
   });
-  if (brief) job->outcome.wait();
+  if (over) job->outcome.wait();
   return job.release();
 } catch (const std::exception&) {
   return nullptr;
@@ -105,7 +118,7 @@ TW_EXPORT const char* tw_result(Job* job) {
   const Launch& launch = job->launch;
   std::ostringstream out;
   out << R"({"out_of_memory":)" << launch.out_of_memory << R"(,"print_cut":)" << launch.print_cut()
-      << R"(,"faults":[)";
+      << R"(,"races_cut":)" << launch.races_cut << R"(,"faults":[)";
   const char* comma = "";
   for (const auto& [key, fault] : launch.faults)
     write_fault(out << std::exchange(comma, ","), fault);

@@ -8,6 +8,13 @@ namespace {
 
 constexpr int64_t kMaxPrintedBytes = 4 << 20;
 
+constexpr int64_t kFirstWindowRuns = 1 << 14, kMaxWindowRuns = 1 << 18;
+
+bool is_race(Reason reason) {
+  return reason == Reason::racy_write || reason == Reason::racy_read ||
+         reason == Reason::racy_write_after_read;
+}
+
 bool may_conflict(uint32_t uses) { return uses & kWrites || (uses & kUpdates && uses & kReads); }
 
 bool may_wait(uint32_t uses) { return uses & kPolls && uses & (kWrites | kUpdates); }
@@ -89,7 +96,7 @@ void Launch::prepare(Storage& storage) {
     storage.keep_old_bytes();
 }
 
-void Launch::run() {
+bool Launch::scan() {
   may_race_ = may_conflict(settings.wild_uses);
   cooperative = may_wait(settings.wild_uses);
   for (const Storage& storage : storages) {
@@ -101,20 +108,50 @@ void Launch::run() {
   running_ = true;
 
   run_pass(Pass::footprints);
-  if (contested_ && !stopped) {
+  return contested_;
+}
+
+void Launch::examine() {
+  for (int64_t runs = kFirstWindowRuns; contested_ && !stopped && move_windows(runs);
+       runs = std::min(4 * runs, kMaxWindowRuns)) {
     history = std::make_unique<History>();
     run_pass(Pass::history);
     if (history->has_racy_reads() && !stopped) run_pass(Pass::racy_reads);
   }
+  // Races that were left unexamined may have read what was not yet written.
+  all_forgiven_ = all_forgiven_ || races_cut;
   if (all_forgiven_ || stopped)
     for (Storage& storage : storages) storage.forgiven = true;
+}
+
+// History is dear, so a storage with very many separate contested runs is examined a window at a
+// time, until one shows a race. Returns whether any window is left.
+bool Launch::move_windows(int64_t runs) {
+  bool any = false;
+  for (Storage& storage : storages) {
+    if (!storage.footprint) continue;
+    Storage::Footprint& footprint = *storage.footprint;
+    const int64_t size = storage.size_bytes;
+    int64_t at = footprint.window_begin =
+        footprint.contested.find(footprint.window_end, size, true);
+    const bool convicted = std::ranges::any_of(faults, [&](const auto& entry) {
+      return is_race(entry.second.reason) && entry.second.region->storage == &storage;
+    });
+    races_cut |= convicted && at < size;
+    for (int64_t i = 0; i < runs && at < size && !convicted; i++)
+      at = footprint.contested.find(footprint.contested.find(at, size, false), size, true);
+    footprint.window_end = at;
+    any |= footprint.window_begin < at;
+  }
+  return any;
 }
 
 void Launch::run_pass(Pass which) {
   if (which != Pass::footprints) {
     undo();
-    std::erase_if(faults,
-                  [](const auto& entry) { return entry.second.reason != Reason::racy_write; });
+    std::erase_if(faults, [](const auto& entry) {
+      return !is_race(entry.second.reason) && entry.second.reason != Reason::volatile_poll;
+    });
     printed.clear();
     printed_bytes_ = 0;
     last_printing_ = INT64_MAX;
@@ -155,7 +192,7 @@ void Launch::retire(Program& program) {
   for (Fault& fault : program.faults) {
     const auto [known, is_new] = faults.emplace(fault.key(), fault);
     if (is_new) continue;
-    fault.programs = ++known->second.programs;
+    fault.programs = known->second.programs = std::min(known->second.programs + 1, total);
     if (fault.program < known->second.program) known->second = fault;
   }
   program.faults.clear();

@@ -44,7 +44,9 @@ class Launch {
   Launch(const Code& code, const Settings& settings);
   // `tensor` is null for a number, and for an address that was passed as one.
   void add_argument(int64_t bits, uint32_t uses, const Tensor* tensor);
-  void run();
+  // The first pass. Returns whether `examine`, which may take far longer, has anything to do.
+  bool scan();
+  void examine();
   void stop();
   void undo();
 
@@ -74,11 +76,13 @@ class Launch {
 
   std::map<decltype(Fault().key()), Fault> faults;
   std::multimap<int64_t, Printed> printed;  // by program
+  bool races_cut = false;                   // a storage that has a race was not examined to its end
   bool print_cut() const { return last_printing_ < total; }
 
  private:
   Storage& storage_at(int64_t address, int64_t bytes, std::shared_ptr<Allocation> allocation);
   void prepare(Storage& storage);
+  bool move_windows(int64_t runs);
   void run_pass(Pass which);
   void work(int worker);
   void take_turns();

@@ -61,6 +61,7 @@ class Storage {
         : touched{Bitmap(bytes), Bitmap(bytes), Bitmap(bytes)}, contested(bytes) {}
     Bitmap touched[3];
     Bitmap contested;
+    int64_t window_begin = 0, window_end = 0;  // the contested bytes now under examination
   };
   std::unique_ptr<Footprint> footprint;
 

@@ -1,39 +1,43 @@
 #include "races/footprint.h"
 
-#include <tuple>
-
 namespace tw {
+
+template <class Action>
+void FootprintLog::each_span(Action action) const {
+  for (const Span& span : spans_) action(span);
+  for (const auto& [key, bits] : spilled_)
+    bits.each_run(0, key.first->size_bytes, [&, key = key](int64_t begin, int64_t end) {
+      action(Span{key.first, key.second, begin, end});
+    });
+}
 
 bool FootprintLog::commit() {
   bool contested = false;
   // Everything is tested before anything is set, so a program does not conflict with itself.
-  for (const Span& span : spans_) {
+  each_span([&](const Span& span) {
     Storage::Footprint& footprint = *span.storage->footprint;
-    for (const Touch other : {Touch::read, Touch::write, Touch::update}) {
-      if (other == span.touch && other != Touch::write) continue;
-      if (!(span.storage->uses & (other == Touch::read    ? kReads
-                                  : other == Touch::write ? kWrites
-                                                          : kUpdates)))
-        continue;
+    for (const auto& [other, use] :
+         {std::pair(Touch::read, kReads), {Touch::write, kWrites}, {Touch::update, kUpdates}}) {
+      if (!(span.storage->uses & use) || (other == span.touch && other != Touch::write)) continue;
       footprint.touched[int(other)].each_run(span.begin, span.end, [&](int64_t from, int64_t to) {
         footprint.contested.assign(from, to, contested = true);
       });
     }
-  }
-  for (const Span& span : spans_)
+  });
+  each_span([](const Span& span) {
     span.storage->footprint->touched[int(span.touch)].assign(span.begin, span.end, true);
+  });
   spans_.clear();
+  spilled_.clear();
   return contested;
 }
 
-void FootprintLog::compact() {
-  std::ranges::sort(spans_, {},
-                    [](const Span& s) { return std::tie(s.storage, s.touch, s.begin); });
-  size_t kept = 0;
-  for (const Span& span : spans_)
-    if (!kept || !spans_[kept - 1].absorb(span)) spans_[kept++] = span;
-  spans_.resize(kept);
-  limit_ = std::max(limit_, 2 * kept);
+void FootprintLog::spill() {
+  for (const Span& span : spans_) {
+    const auto entry = spilled_.try_emplace({span.storage, span.touch}, span.storage->size_bytes);
+    entry.first->second.assign(span.begin, span.end, true);
+  }
+  spans_.clear();
 }
 
 }  // namespace tw

@@ -17,9 +17,9 @@ class FootprintLog {
   void add(Storage* storage, Touch touch, int64_t begin, int64_t end) {
     if (!spans_.empty() && spans_.back().absorb({storage, touch, begin, end})) return;
     spans_.push_back({storage, touch, begin, end});
-    if (spans_.size() > limit_) compact();
+    if (spans_.size() > kMaxSpans) spill();
   }
-  bool empty() const { return spans_.empty(); }
+  bool empty() const { return spans_.empty() && spilled_.empty(); }
 
   // Moves the log into the storages' footprints, and says whether any byte is contested.
   // One program at a time may do so.
@@ -38,10 +38,14 @@ class FootprintLog {
       return true;
     }
   };
-  void compact();
+  static constexpr size_t kMaxSpans = 1 << 16;
+  void spill();
+  template <class Action>
+  void each_span(Action action) const;
 
   std::vector<Span> spans_;
-  size_t limit_ = 1 << 16;
+  // A long-lived program's log, at one bit for each byte.
+  std::map<std::pair<Storage*, Touch>, Bitmap> spilled_;
 };
 
 }  // namespace tw

@@ -1,6 +1,7 @@
 #include "vm/access.h"
 
 #include <bit>
+#include <cstring>
 
 #include "launch/launch.h"
 
@@ -55,6 +56,16 @@ bool Access::corners_suffice(const Program& p, const Instr& in) {
   return region && !(grain & (size - 1)) && low >= 0 && high < INT64_MAX / 2 &&
          region->view.contains(low, high - low + size) &&
          region->storage->holds(low, high - low + size);
+}
+
+void Access::write(const Run& run, const char* from) const {
+  Storage& storage = *run.region->storage;
+  const int64_t begin = run.address - storage.address, bytes = run.count * size;
+  void* to = reinterpret_cast<void*>(run.address);
+  storage.before_write(begin, begin + bytes);
+  if (p_.launch.cooperative && storage.uses & kPolls && memcmp(to, from, bytes))
+    p_.launch.changes++;
+  copy_lanes(to, 1, from, lane_step, run.count, size);
 }
 
 uint32_t& Access::suspect(int64_t lane) {

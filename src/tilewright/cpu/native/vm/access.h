@@ -15,6 +15,8 @@ class Access {
   // For an instruction that moves no data: whether the corners of the tile prove it sound.
   static bool corners_suffice(const Program& p, const Instr& in);
 
+  // Stores the lanes at `from`, which lie `lane_step` apart.
+  void write(const Run& run, const char* from) const;
   // The taint that the access itself gives a loaded lane.
   uint32_t& suspect(int64_t lane);
   int64_t lane_at(const Run& run, int64_t address) const {

@@ -102,15 +102,6 @@ Plane use_stored(Program& p, const Instr& in, int i) {
   return taint;
 }
 
-void write_run(Program& p, const Access& access, const Run& run, const char* from) {
-  Storage& storage = *run.region->storage;
-  const int64_t begin = run.address - storage.address, bytes = run.count * access.size;
-  storage.before_write(begin, begin + bytes);
-  if (p.launch.cooperative && storage.uses & kPolls && memcmp(at(run.address), from, bytes))
-    p.launch.changes++;
-  copy_lanes(at(run.address), 1, from, access.lane_step, run.count, access.size);
-}
-
 void store(Program& p, const Instr& in) {
   if (check_address_only(p, in, Touch::write)) return;
   const Plane taint = use_stored(p, in, 2);
@@ -121,8 +112,7 @@ void store(Program& p, const Instr& in) {
   const Plane packed = encode(p.operand(in, 2), access.type, access.shape);
   watch_races(p, in, access, Touch::write, packed.as());
   if (in.flags & kUnfenced) watch_barriers(p, in, access, Touch::write);
-  for (const Run& run : access.runs)
-    write_run(p, access, run, packed.as() + run.lane * access.size);
+  for (const Run& run : access.runs) access.write(run, packed.as() + run.lane * access.size);
   write_marks(p, in, access, taint);
 }
 
@@ -154,7 +144,7 @@ void apply_atomic(Program& p, const Instr& in, const Access& access, const Plane
       }
       after = packed.as();
     }
-    write_run(p, access, run, after);
+    access.write(run, after);
   }
 }
 
@@ -180,6 +170,8 @@ void atomic(Program& p, const Instr& in) {
   if (in.operands.size() > 3) stored = merge_taint(stored, use_stored(p, in, 3), shape);
   Access access(p, in, Touch::update, true);
   if (!access.runs.empty()) p.launch.wait_for_turn(p.worker);
+  // One thread does a scalar atomic, and hands the result to the others across a barrier.
+  if (!shape.rank && in.flags & kAcquire) p.unfenced.clear();
   read_marks(p, in, access);
   watch_races(p, in, access, Touch::update, nullptr);
   Plane old = Plane::zeros(shape, access.size);

@@ -74,12 +74,19 @@ void record_history(Program& p, const Instr& in, Access& access, Touch touch, co
       each_lane(access, run, from, to,
                 [&](int64_t lane, int64_t at) { fault->add_lane(lane, at); });
     };
-    storage.footprint->contested.each_run(begin, end, [&](int64_t from, int64_t to) {
-      const int64_t first = storage.address + from, last = storage.address + to;
-      if (touch == Touch::read) history.read(who, first, last);
-      else if (touch == Touch::update) history.update(who, first, last, clash);
-      else history.write(who, first, last, content + run.lane * access.size + from - begin, clash);
-    });
+    const Storage::Footprint& footprint = *storage.footprint;
+    footprint.contested.each_run(
+        std::max(begin, footprint.window_begin), std::min(end, footprint.window_end),
+        [&](int64_t from, int64_t to) {
+          const int64_t first = storage.address + from, last = storage.address + to;
+          if (touch == Touch::read) history.read(who, first, last);
+          else if (touch == Touch::update) history.update(who, first, last, clash);
+          else
+            history.write(who, first, last, content + run.lane * access.size + from - begin, clash);
+        });
+    // Another run of this store may hit the same bytes, and must be compared with what is there
+    // then.
+    if (touch == Touch::write) access.write(run, content + run.lane * access.size);
   });
   for (const Fault& fault : clashes) p.report(fault);
   if (acquires && in.flags & kVolatile) history.order.acquire(p.id, addresses);

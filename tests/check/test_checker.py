@@ -1,0 +1,111 @@
+import _thread
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tilewright as tw
+from benchmarks.workloads import WORKLOADS
+from tilewright.capture import intercept
+from tilewright.check.checker import Checker
+from tilewright.check.options import Options
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("size", ["tiny", "test"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_ordinary_workloads_are_right_and_clean(gpu, name, size):
+    build, sizes = WORKLOADS[name]
+    torch.manual_seed(0)
+    with tw.check() as report:
+        case = build("cuda", *sizes[size])
+        case.launch()
+        tolerance = {"atol": case.tolerance, "rtol": case.tolerance}
+        torch.testing.assert_close(case.out.float(), case.reference(), **tolerance)
+    assert (report.launches, report.findings) == (1, [])
+
+
+def tilewright_check(*arguments, **environment):
+    command = [sys.executable, "-m", "tilewright", "check", *arguments]
+    options = {"capture_output": True, "text": True, "timeout": 300}
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, **options)
+
+
+def test_the_loops_for_processors_without_avx2():
+    done = tilewright_check("benchmarks/workloads.py", "attention", TILEWRIGHT_PORTABLE="1")
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_readme_shows_what_its_example_prints():
+    done = tilewright_check("examples/softmax.py")
+    assert (done.returncode, done.stdout) == (1, "the result matches torch\n")
+    finding = done.stderr[done.stderr.index("error[") :]
+    assert finding in (ROOT / "README.md").read_text()
+
+
+@triton.jit
+def endless(out):
+    total = tl.zeros((1024,), tl.float32)
+    for _ in range(2**31 - 1):
+        total = tl.sin(total + 1)
+    tl.store(out + tl.arange(0, 1024), total)
+
+
+def test_a_long_launch_shows_progress_and_can_be_interrupted(gpu):
+    shown = []
+
+    def progress(launch, done, total):
+        shown.append((launch.kernel.name, done, total))
+        if len(shown) == 2:
+            threading.Thread(target=_thread.interrupt_main).start()
+
+    checker = Checker(Options(), pytest.fail, progress)
+    with pytest.raises(KeyboardInterrupt), intercept(gpu, checker.run):
+        endless[(8,)](torch.empty(1024, device="cuda"))
+    assert set(shown) == {("endless", 0, 8)}
+
+
+def test_a_grid_too_large_to_check_is_refused(gpu):
+    with pytest.raises(tw.UnsupportedError, match="the limit is"), tw.check():
+        endless[(2**31 - 1, 2)](torch.empty(1024, device="cuda"))
+
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32, 64)], key=[])
+@triton.jit
+def increment(x, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + i, tl.load(x + i) + 1)
+
+
+def test_every_config_is_checked_and_one_leaves_its_effects(gpu):
+    x = torch.zeros(96, device="cuda")
+    with tw.check() as report:
+        increment[lambda meta: (triton.cdiv(96, meta["BLOCK"]),)](x)
+    (finding,) = report.findings
+    assert (finding.kind, "64" in finding.config) == ("out-of-bounds", True)
+    assert x.tolist() == [1] * 96
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"threads": 0},
+        {"threads": "2"},
+        {"threads": 10**6},
+        {"max_steps": True},
+        {"max_configs": -1},
+        {"nan": 1},
+        {"target": 90},
+        {"shake": True, "bounds_only": True},
+    ],
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(tw.UsageError, match=next(iter(options))):
+        Options(**options)
