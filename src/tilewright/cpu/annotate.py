@@ -52,6 +52,22 @@ def mark_wraps(instrs: Sequence[Instr]) -> None:
             instr.flags |= Flag.TRACKED
 
 
+def mark_invariants(parameters: Sequence[Reg], instrs: Sequence[Instr]) -> None:
+    """Flags what is computed from the arguments alone, so that a thread can do it once."""
+    writers = Graph(instrs).writers
+    invariant = set(parameters)
+    for instr in instrs:
+        if (
+            len(instr.results) == 1
+            and len(writers[instr.results[0]]) == 1
+            and instr.name not in ("program_id", "atomic", "repeat", *COMBINERS)
+            and not (instr.combiner or instr.flags & (Flag.VOLATILE | Flag.ATOMIC))
+            and all(reg in invariant or reg.bits is not None for reg in instr.operands)
+        ):
+            instr.flags |= Flag.INVARIANT
+            invariant.update(instr.results)
+
+
 def _loops(instrs: Sequence[Instr]) -> list[tuple[int, int]]:
     """The first and last index of each loop."""
     index = {instr: i for i, instr in enumerate(instrs)}

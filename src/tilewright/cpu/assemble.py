@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tilewright.cpu.code import COMBINERS, Instr, Reg, dtype_name
+from tilewright.cpu.code import COMBINERS, Flag, Instr, Reg, dtype_name
 from tilewright.cpu.slices import Graph
 
 # The operands whose own shape an instruction looks at. Any other may skip its broadcast.
@@ -42,8 +42,10 @@ def _dying(
 ) -> list[list[int]]:
     """The tiles that are not read again after each instruction. Freeing them keeps caches warm."""
 
+    kept = {reg for instr in instrs if instr.flags & Flag.INVARIANT for reg in instr.results}
+
     def bits(regs: Iterable[Reg]) -> int:
-        return sum(1 << numbers[reg] for reg in set(regs) if reg.shape and reg.bits is None)
+        return sum(1 << numbers[reg] for reg in set(regs) - kept if reg.shape and reg.bits is None)
 
     reads, writes = [bits(i.operands) for i in instrs], [bits(i.results) for i in instrs]
     successors = _successors(instrs, targets)

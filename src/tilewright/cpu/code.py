@@ -39,6 +39,7 @@ class Flag(enum.IntFlag):
     PER_LANE = 1 << 8  # this combiner branches, so it runs one lane at a time
     TO_ZERO = 1 << 9  # round toward zero
     UNUSED = 1 << 10  # nothing needs this load, so the GPU does not execute it
+    INVARIANT = 1 << 11  # gives every program the same, unless it faults or loads what changes
 
 
 class Use(enum.IntFlag):

@@ -87,6 +87,7 @@ def _compile(ttir: str) -> Compiled:
         instr.site = number
     annotate.mark_wraps(instrs)
     fill_discarded_lanes(instrs)
+    annotate.mark_invariants(parameters, instrs)
     graph, uses, wild_uses = slices.Graph(instrs), [0] * len(parameters), 0
     sources: dict[Instr, list[int]] = {}
     for access, use in annotate.mark_accesses(instrs).items():

@@ -76,7 +76,7 @@ def _keep(instrs: Sequence[Instr], effects: Sequence[Instr], graph: Graph) -> li
 
 
 def _address_only(instr: Instr, flags: Flag = Flag.NONE) -> Instr:
-    flags |= Flag.ADDRESS_ONLY | instr.flags
+    flags |= Flag.ADDRESS_ONLY | instr.flags & ~Flag.INVARIANT
     return replace(instr, results=(), operands=instr.operands[:2], flags=flags)
 
 

@@ -9,43 +9,93 @@
 namespace tw {
 namespace {
 
-// Independent partial results fill the vector unit, and keep a float sum accurate.
-template <class T, T (*combine)(T, T), int ways>
-T fold_row(const T* __restrict row, int64_t length) {
-  if constexpr (ways == 1) {
-    T total = row[0];
-    for (int64_t i = 1; i < length; i++) total = combine(total, row[i]);
-    return total;
+// A float sum stays accurate if no partial result takes in more terms than this, one by one.
+constexpr int64_t kChain = 32;
+
+template <class T, int bytes>
+struct Vectors {
+  typedef T Vector __attribute__((vector_size(bytes), aligned(sizeof(T)), may_alias));
+};
+
+// Each takes two lanes or two vectors. A NaN loses to a number, and integers have none.
+constexpr auto kSum = [](auto a, auto b) { return a + b; };
+constexpr auto kLeast = [](auto a, auto b) { return (a < b) | (b != b) ? a : b; };
+constexpr auto kGreatest = [](auto a, auto b) { return (a > b) | (b != b) ? a : b; };
+constexpr auto kEither = [](auto a, auto b) { return a | b; };
+constexpr auto kParity = [](auto a, auto b) { return a ^ b; };
+
+template <class T, auto combine, int bytes>
+inline T fold_vector(const void* lanes) {
+  if constexpr (bytes == sizeof(T)) {
+    return *static_cast<const T*>(lanes);
   } else {
-    if (length % ways) return fold_row<T, combine, ways / 2>(row, length);
-    T partial[ways];
-    for (int j = 0; j < ways; j++) partial[j] = row[j];
-    for (int64_t i = ways; i < length; i += ways)
-#pragma GCC unroll 1
-      for (int j = 0; j < ways; j++) partial[j] = combine(partial[j], row[i + j]);
-    return fold_row<T, combine, ways / 2>(partial, ways);
+    const auto* halves = static_cast<const typename Vectors<T, bytes / 2>::Vector*>(lanes);
+    const auto joined = combine(halves[0], halves[1]);
+    return fold_vector<T, combine, bytes / 2>(&joined);
   }
 }
 
-template <class T, T (*combine)(T, T)>
+template <class T, auto combine>
+T fold_row(const T* row, int64_t length) {
+  using Vector = typename Vectors<T, kVectorBytes>::Vector;
+  constexpr int64_t kLanes = kVectorBytes / sizeof(T);
+  if (length > 4 * kLanes * kChain) {
+    const int64_t half = length / 2;
+    return combine(fold_row<T, combine>(row, half),
+                   fold_row<T, combine>(row + half, length - half));
+  }
+  if (length % (4 * kLanes)) {
+    T total = row[0];
+    for (int64_t i = 1; i < length; i++) total = combine(total, row[i]);
+    return total;
+  }
+  // Four independent vectors hide the latency of each step.
+  const Vector* at = reinterpret_cast<const Vector*>(row);
+  Vector a = at[0], b = at[1], c = at[2], d = at[3];
+  for (int64_t i = 4; i < length / kLanes; i += 4) {
+    a = combine(a, at[i]), b = combine(b, at[i + 1]);
+    c = combine(c, at[i + 2]), d = combine(d, at[i + 3]);
+  }
+  const Vector total = combine(combine(a, b), combine(c, d));
+  return fold_vector<T, combine, kVectorBytes>(&total);
+}
+
+constexpr int64_t kColumns = 64;
+
+// Combines `length` rows that lie `step` apart, of at most `kColumns` lanes each.
+template <class T, auto combine>
+void fold_columns(T* __restrict to, const T* __restrict from, int64_t length, int64_t step,
+                  int64_t width) {
+  if (length > kChain) {
+    T rest[kColumns];
+    const int64_t half = length / 2;
+    fold_columns<T, combine>(to, from, half, step, width);
+    fold_columns<T, combine>(rest, from + half * step, length - half, step, width);
+    for (int64_t j = 0; j < width; j++) to[j] = combine(to[j], rest[j]);
+    return;
+  }
+  for (int64_t j = 0; j < width; j++)
+    to[j] = length > 1 ? combine(from[j], from[step + j]) : from[j];
+  for (int64_t i = 2; i < length; i++)
+    for (int64_t j = 0; j < width; j++) to[j] = combine(to[j], from[i * step + j]);
+}
+
+template <class T, auto combine>
 void fold(void* out, const void* in, int64_t outer, int64_t length, int64_t inner) {
-  T* __restrict to = static_cast<T*>(out);
-  const T* __restrict from = static_cast<const T*>(in);
+  T* to = static_cast<T*>(out);
+  const T* from = static_cast<const T*>(in);
   for (int64_t o = 0; o < outer; o++, to += inner, from += length * inner) {
-    if (inner == 1) {
-      *to = fold_row<T, combine, 32>(from, length);
-      continue;
-    }
-    for (int64_t j = 0; j < inner; j++) to[j] = from[j];
-    for (int64_t i = 1; i < length; i++)
-      for (int64_t j = 0; j < inner; j++) to[j] = combine(to[j], from[i * inner + j]);
+    if (inner == 1) *to = fold_row<T, combine>(from, length);
+    else
+      for (int64_t j = 0; j < inner; j += kColumns)
+        fold_columns<T, combine>(to + j, from + j, length, inner,
+                                 inner - j < kColumns ? inner - j : kColumns);
   }
 }
 
 // A running sum loses more than the GPU's tree does, so `Total` may be wider than `T`.
 template <class T, class Total>
 void running_sum(void* out, const void* in, int64_t outer, int64_t length, int64_t inner) {
-  constexpr int64_t kColumns = 64;
   for (int64_t o = 0; o < outer; o++) {
     for (int64_t column = 0; column < inner; column += kColumns) {
       const int64_t width = inner - column < kColumns ? inner - column : kColumns;
@@ -72,8 +122,8 @@ void bounds_of(const T* __restrict in, int64_t count, int64_t* out) {
 
 template <class T>
 struct Product {
-  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
-  static constexpr int64_t kLanes = kVectorBytes / sizeof(T), kColumns = 2 * kLanes;
+  using Vector = typename Vectors<T, kVectorBytes>::Vector;
+  static constexpr int64_t kLanes = kVectorBytes / sizeof(T), kPanel = 2 * kLanes;
 
   static Vector multiply_add(T a, Vector b, Vector c) {
 #ifdef __FMA__
@@ -114,7 +164,7 @@ struct Product {
     const T* c = static_cast<const T*>(addend);
     Vector* panel = static_cast<Vector*>(scratch);
     int64_t column = 0;
-    for (; column + kColumns <= n; column += kColumns) {
+    for (; column + kPanel <= n; column += kPanel) {
       // Rows of `b` lie a power of two apart, and would fight over a few sets of the cache.
       for (int64_t i = 0; i < k; i++)
         __builtin_memcpy(panel + 2 * i, b + i * n + column, 2 * kVectorBytes);

@@ -119,15 +119,15 @@ constexpr Named<Kernel> kDoubleMath[] = {
     {"fcast_to_odd.f32", each<narrow_to_odd>},
 };
 
-template <class T, class I = Integer<T>>
+template <class T, class U = std::make_unsigned_t<T>>
 constexpr Named<Fold> kIntegerFolds[] = {
-    {"add", fold<T, I::add>},   {"min", fold<T, I::min>},    {"max", fold<T, I::max>},
-    {"or", fold<T, I::either>}, {"xor", fold<T, I::differ>},
+    {"add", fold<U, kSum>},   {"min", fold<T, kLeast>},  {"max", fold<T, kGreatest>},
+    {"or", fold<T, kEither>}, {"xor", fold<T, kParity>},
 };
 
-template <class T, class F = Float<T>>
+template <class T>
 constexpr Named<Fold> kFloatFolds[] = {
-    {"fadd", fold<T, F::add>}, {"fmin", fold<T, F::min>}, {"fmax", fold<T, F::max>}};
+    {"fadd", fold<T, kSum>}, {"fmin", fold<T, kLeast>}, {"fmax", fold<T, kGreatest>}};
 
 Kernel find_kernel(const char* name, DType type) {
   switch (type) {

@@ -67,6 +67,7 @@ Code::Code(const char* text) {
     }
     instr.run = find_handler(name);
     if (!instr.run) instr.run = instr.kernel ? elementwise : throw Unsupported{instr.site};
+    instr.loads = name == "load";
     if (name == "resize") narrowing_sites_.insert(instr.site);
     polls_volatile |= instr.flags & kVolatile && instr.flags & kAcquire;
   }

@@ -28,6 +28,7 @@ enum Flag : uint32_t {
   kPerLane = 1 << 8,
   kToZero = 1 << 9,
   kUnused = 1 << 10,
+  kInvariant = 1 << 11,
 };
 
 struct Instr {
@@ -35,6 +36,7 @@ struct Instr {
   Kernel kernel = nullptr;
   Fold fold = nullptr;    // that does what the combiner of a reduction or a scan does
   Round round = nullptr;  // to the type of the result
+  bool loads = false;
   uint32_t flags;
   int32_t site;  // names the instruction in faults
   std::vector<int32_t> results, operands;

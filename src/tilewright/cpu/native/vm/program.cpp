@@ -5,6 +5,9 @@
 namespace tw {
 
 Program::Program(Launch& launch, int worker) : launch(launch), code(launch.code), worker(worker) {
+  settled_.assign(code.registers.size(), true);
+  for (const Instr& in : code.instrs)
+    for (const int32_t reg : in.results) settled_[reg] = false;
   registers.reserve(code.registers.size());
   for (const Register& reg : code.registers) registers.emplace_back(reg.bits);
   for (size_t i = 0; i < code.parameters.size(); i++) {
@@ -28,9 +31,24 @@ void Program::start(int64_t program) {
   muted_ = false;
 }
 
+// A thread keeps such a result from one program to the next, if nothing about it needs reporting.
+void Program::run_invariant(const Instr& in) {
+  in.run(*this, in);
+  bool settled = faults.empty() && !muted_ && !registers[in.results[0]].shadowed() &&
+                 !launch.settings.per_lane;
+  for (const int32_t reg : in.operands) settled &= settled_[reg];
+  if (const Region* source = in.loads ? operand(in, 0).region : nullptr)
+    settled &= !source->storage->changes();
+  settled_[in.results[0]] = settled;
+}
+
 void Program::run() {
   for (status = Status::running; status == Status::running;) {
     const Instr& in = *next++;
+    if (in.flags & kInvariant) {
+      if (!settled_[in.results[0]]) run_invariant(in);
+      continue;
+    }
     in.run(*this, in);
     for (const int32_t reg : in.dying) registers[reg].drop_planes();
   }

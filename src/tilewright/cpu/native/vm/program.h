@@ -103,7 +103,9 @@ class Program {
 
  private:
   void run();
+  void run_invariant(const Instr& in);
 
+  std::vector<uint8_t> settled_;  // by register: holds what every program would put there
   Shape combiner_shape_;
   int64_t steps_ = 0;
   bool muted_ = false;
