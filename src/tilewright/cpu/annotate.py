@@ -39,8 +39,11 @@ def mark_wraps(instrs: Sequence[Instr]) -> None:
             case "and" if instr.results[0].element != I1:
                 constants = (graph.source(operand).bits for operand in instr.operands)
                 return all(bits is None or bits < 0 for bits in constants)
-            case "shr":  # after a left shift, it extends the sign of a field of bits
-                return all(w.name != "shl" for w in graph.writers.get(instr.operands[0], ()))
+            case "shr":
+                # After a left shift it extends the sign of a field; a long one takes a hash's top.
+                value, amount = instr.operands
+                short = (graph.source(amount).bits or 0) < value.number.bits // 2
+                return short and all(w.name != "shl" for w in graph.writers.get(value, ()))
         return instr.name in _CARRY_EXACT
 
     guards = [i for i in instrs if i.name != "branch" or i.flags & Flag.TRACKED]

@@ -19,7 +19,6 @@ from tilewright.ir.location import Frame
 from tilewright.ir.parse import parse_module
 from tilewright.ir.types import Shape, size_bytes
 
-
 _SLOW = frozenset({"advance", "repeat", "dot", "scan", "print"})
 _LIBRARY_CALL_LANES = 64  # most of libdevice is not vectorised
 

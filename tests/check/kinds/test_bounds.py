@@ -198,3 +198,26 @@ def shuffle(x, out, shift, keep):
 def test_a_gather_outside_its_tile_counts_when_used(seen, keep, kinds):
     shuffle[(1,)](torch.ones(8, device="cuda"), torch.ones(8, device="cuda"), 2, keep)
     assert seen.errors == kinds
+
+
+@triton.jit
+def by_integers(a, b, table, out, shift, HOW: tl.constexpr):
+    if HOW == "offset":
+        address = a.to(tl.int64) + shift * 4
+    elif HOW == "distance":
+        address = a.to(tl.int64) + (b.to(tl.int64) - a.to(tl.int64))
+    else:
+        address = tl.load(table)
+    back = 8 if HOW == "end" else 0
+    tl.store(out, tl.sum(tl.load(address.to(a.dtype) - back + tl.arange(0, 8))))  # here
+
+
+@pytest.mark.parametrize(
+    ("how", "kinds"), [("offset", ["out-of-bounds"]), ("distance", []), ("end", [])]
+)
+def test_arithmetic_on_addresses(seen, how, kinds):
+    a, b, out = (torch.full((8,), value, device="cuda") for value in (1.0, 2.0, 0.0))
+    end, gap = torch.tensor([b.data_ptr() + 32], device="cuda"), b.data_ptr() - a.data_ptr()
+    by_integers[(1,)](a, b, end, out, gap // 4, HOW=how)
+    assert seen.errors == kinds
+    assert out[0] == (0 if kinds else 16)

@@ -131,6 +131,8 @@ def harmless(keys, table, out, big, HOW: tl.constexpr):
         at = h.to(tl.uint32, bitcast=True) >> 26
     elif HOW == "sign extension":
         at = ((key << 28) >> 28) + 8
+    elif HOW == "top bits":
+        at = (h >> 26) + 32
     elif HOW == "equality":
         at, live = i, h == tl.load(keys + 64 + i)
     elif HOW == "random":
@@ -144,7 +146,17 @@ def harmless(keys, table, out, big, HOW: tl.constexpr):
 
 @pytest.mark.parametrize(
     "how",
-    ["cancels", "and", "remainder", "unsigned", "sign extension", "equality", "random", "data"],
+    [
+        "cancels",
+        "and",
+        "remainder",
+        "unsigned",
+        "sign extension",
+        "top bits",
+        "equality",
+        "random",
+        "data",
+    ],
 )
 def test_wraps_that_do_no_harm(seen, how):
     keys = torch.randint(2**31 - 1, (64,), generator=torch.Generator().manual_seed(0))

@@ -64,7 +64,9 @@ void Launch::add_argument(int64_t bits, uint32_t uses, const Tensor* tensor) {
 
 Region* Launch::region_holding(int64_t address) {
   std::unique_lock ledger(ledger_lock());
-  const auto allocation = find_allocation(address);
+  auto allocation = find_allocation(address);
+  if (!allocation)
+    allocation = find_allocation(uint64_t(address) - 1);  // the end of a tensor is its own
   ledger.unlock();
   const std::lock_guard guard(lock_);
   Storage* storage = nullptr;

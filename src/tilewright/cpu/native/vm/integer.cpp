@@ -155,10 +155,11 @@ void integer(Program& p, const Instr& in) {
   }
   if constexpr (op == IntOp::div || op == IntOp::rem || op == IntOp::udiv || op == IntOp::urem)
     out->taint = merge_taint(out->taint, taint_zero_divisors(p, in, x), x.shape);
-  // An address that was cast to an integer and offset still belongs to its tensor.
+  // An address that was cast to an integer and offset still belongs to its tensor. The distance
+  // between two addresses keeps an owner too, so that a third which it is added to loses its own.
   if constexpr (op == IntOp::add)
     out->region = !x.b.region ? x.a.region : !x.a.region ? x.b.region : nullptr;
-  if constexpr (op == IntOp::sub) out->region = x.b.region ? nullptr : x.a.region;
+  if constexpr (op == IntOp::sub) out->region = x.a.region;
   p.set(in, std::move(*out));
 }
 
