@@ -3,7 +3,7 @@
 import argparse
 import random
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 
 import tilewright as tw
 from benchmarks.libraries import catalog
@@ -14,6 +14,7 @@ from benchmarks.mutation.score import Outcome
 from tilewright.capture import Launch, intercept
 from tilewright.hardware import find_gpu
 
+_SPECIALISATIONS = 2  # of each kernel: for most, the batched one and the varlen one
 _EXPECTED = (Outcome.REPORTED, Outcome.CLEAN, Outcome.WRAPPED)
 
 
@@ -22,15 +23,16 @@ class Campaign:
         self.seed, self.per_kind = seed, per_kind
         self.outcomes: Counter[tuple[str, Outcome]] = Counter()
         self.kernels: Counter[str] = Counter()  # by what became of them
-        self._seen: set[str] = set()
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)  # digests, by kernel
 
     def execute(self, launch: Launch) -> None:
         """Runs a launch. Before a kernel's first, runs its mutants on the same inputs."""
         if launch.trial:
             return
         original = None
-        if launch.kernel.digest not in self._seen:
-            self._seen.add(launch.kernel.digest)
+        seen = self._seen[launch.kernel.name]
+        if launch.kernel.digest not in seen and len(seen) < _SPECIALISATIONS:
+            seen.add(launch.kernel.digest)
             original = self._mutate(launch)
         score.findings_of(launch, undo=False)
         if original is not None:

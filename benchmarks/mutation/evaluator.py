@@ -2,6 +2,7 @@
 engine, and takes no shortcut: every lane of every tile exists."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ class _Evaluator:
         self.module, self.grid, self.memory = module, grid, memory
         self.place: Sequence[int] = ()
         self.values: dict[Value, Lanes] = {}
-        self.constants: dict[Op, Lanes] = {}
+        self.last_run: dict[Op, tuple[list[Lanes], list[Lanes]]] = {}  # of the pure ops
         self.ops_run = 0
 
     def region(self, region: Region, arguments: Sequence[Lanes]) -> list[Lanes]:
@@ -60,11 +61,9 @@ class _Evaluator:
             block = next(each for each in region if each.label == target)
 
     def op(self, op: Op, operands: list[Lanes]) -> Sequence[Lanes]:
+        if (last := self.last_run.get(op)) and all(map(operator.is_, last[0], operands)):
+            return last[1]
         match op.name:
-            case "arith.constant":
-                if op not in self.constants:
-                    self.constants[op] = lanes.evaluate(op, [])
-                return [self.constants[op]]
             case "tt.get_program_id":
                 return [np.int32(self.place[op.attrs["axis"]])]
             case "tt.get_num_programs":
@@ -104,7 +103,8 @@ class _Evaluator:
             return []
         if len(op.results) != 1:
             raise OracleGap(op.name)
-        return [lanes.evaluate(op, operands)]
+        self.last_run[op] = operands, [lanes.evaluate(op, operands)]
+        return self.last_run[op][1]
 
     def reduce(self, op: Op, tiles: list[Lanes]) -> list[Lanes]:
         tiles = [np.moveaxis(tile, op.attrs["axis"], 0) for tile in tiles]

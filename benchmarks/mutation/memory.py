@@ -26,6 +26,7 @@ class Access:
     kind: str  # "load", "store" or "atomic"
     elements: Lanes  # of the storage, for the live lanes that stay in it
     bits: Lanes  # what is loaded, or left behind
+    own: Lanes = False  # whether a loaded element was last written by the same program
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Storage:
     itemsize: int
     initial: Lanes
     bits: Lanes
+    writers: Lanes  # the last program to store each element
     written_as: Type | None = None
     log: list[Access] = field(default_factory=list)
 
@@ -56,7 +58,7 @@ class Memory:
                 raise OracleGap("descriptors or fp8")
             if isinstance(argument, Pointer):
                 bits = storage_bits(argument)
-                fresh = Storage(argument.itemsize, bits, bits.copy())
+                fresh = Storage(argument.itemsize, bits, bits.copy(), np.full(len(bits), -1))
                 self.storages.setdefault(argument.storage_address, fresh)
                 elements = np.array(argument.address - argument.storage_address) // bits.itemsize
                 for size, stride in zip(argument.shape, argument.strides, strict=True):
@@ -72,7 +74,8 @@ class Memory:
         bits = np.zeros(np.size(pointers), f"u{size_bytes(element)}")
         for address, live, elements in self._resolve(op, pointers, mask, element):
             storage = self.storages[address]
-            access = Access(self.program, "load", elements, storage.bits[elements])
+            own = storage.writers[elements] == self.program
+            access = Access(self.program, "load", elements, storage.bits[elements], own)
             storage.log.append(access)
             bits[live] = self._distort(address, access) if self._distort else access.bits
         loaded = lanes.from_bits(bits, element).reshape(np.shape(pointers))
@@ -84,6 +87,7 @@ class Memory:
         for address, live, elements in self._resolve(op, pointers, mask, element):
             storage = self.storages[address]
             storage.bits[elements], storage.written_as = bits[live], element
+            storage.writers[elements] = self.program
             storage.log.append(Access(self.program, "store", elements, bits[live]))
 
     def update(self, op: Op, pointers: Lanes, values: Lanes, mask: Lanes = True) -> Lanes:

@@ -58,7 +58,8 @@ class _Writes:
         """What a load would see if the other writer ran on the other side of it."""
         at = load.elements
         foreign = np.where(self.last[at] != load.program, self.last_bits[at], self.first_bits[at])
-        other = np.where(load.bits == foreign, self.initial[at], foreign)
+        # No order takes a program back to before its own store.
+        other = np.where((load.bits == foreign) & ~load.own, self.initial[at], foreign)
         return np.where(self.contested(load), other, load.bits)
 
 

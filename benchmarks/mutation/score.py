@@ -6,7 +6,7 @@ import enum
 import numpy as np
 
 from benchmarks.mutation import lanes, oracle
-from benchmarks.mutation.memory import storage_bits
+from benchmarks.mutation.memory import Line, storage_bits
 from tilewright.capture.launch import Launch, Pointer
 from tilewright.check.checker import Checker
 from tilewright.check.finding import Finding
@@ -17,6 +17,7 @@ _STRAY_KINDS = ("out-of-bounds", "outside-view", "int-overflow")
 
 class Outcome(enum.Enum):
     REPORTED = "bad: error"
+    PARTLY = "bad: error, not on every line"
     WARNED = "bad: warning"
     MISSED = "bad: missed"
     CLEAN = "harmless: no error"
@@ -34,11 +35,12 @@ def findings_of(launch: Launch, *, undo: bool) -> list[Finding]:
 
 
 def outcome(verdict: oracle.Verdict, found: list[Finding], original: oracle.Verdict) -> Outcome:
-    """A stray access counts only if each of its lines has a finding of a fitting kind."""
     errors = [finding for finding in found if finding.severity == "error"]
     if verdict.bad:
         if _covers(errors, verdict):
             return Outcome.REPORTED
+        if verdict.stray_lines & _stray_lines(errors):
+            return Outcome.PARTLY
         return Outcome.WARNED if _covers(found, verdict) else Outcome.MISSED
     kinds = {finding.kind for finding in errors}
     if not kinds:
@@ -49,9 +51,13 @@ def outcome(verdict: oracle.Verdict, found: list[Finding], original: oracle.Verd
     return Outcome.OVERLAP if kinds == {"race"} and verdict.overlap else Outcome.FLAGGED
 
 
+def _stray_lines(found: list[Finding]) -> set[Line]:
+    return {(finding.file, finding.line) for finding in found if finding.kind in _STRAY_KINDS}
+
+
 def _covers(found: list[Finding], verdict: oracle.Verdict) -> bool:
     if verdict.stray_lines:
-        return verdict.stray_lines <= {(f.file, f.line) for f in found if f.kind in _STRAY_KINDS}
+        return verdict.stray_lines <= _stray_lines(found)
     # An overflow is reported in place of the race that it causes.
     return any(finding.kind in ("race", "int-overflow") for finding in found)
 

@@ -1,5 +1,6 @@
 """Where Triton would call the CUDA driver, builds a `Launch` and hands it to the scope."""
 
+import inspect
 import math
 import operator
 import sys
@@ -105,5 +106,7 @@ def _in_library(frame: FrameType) -> bool:
 
 def _wraps_a_kernel(frame: FrameType) -> bool:
     """Libraries subclass and wrap Triton's autotuner. Every launch would then have one line."""
-    is_method = frame.f_code.co_varnames[:1] == ("self",)
-    return is_method and isinstance(frame.f_locals.get("self"), KernelInterface)
+    # Reading `f_locals` keeps a frame's tensors alive, so leave alone what is no wrapper.
+    code = frame.f_code
+    forwards = code.co_varnames[:1] == ("self",) and bool(code.co_flags & inspect.CO_VARARGS)
+    return forwards and isinstance(frame.f_locals.get("self"), KernelInterface)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import multiprocessing.spawn
 import os
@@ -19,7 +20,11 @@ from typing import Any
 from tilewright.capture.patching import environment, replaced
 from tilewright.check.report import Report
 
-_PYTHON = re.compile(r"(^|\s)(?!-)(\S*/)?(python[\d.]*|pytest|torchrun)(\s|$)|^\S+\.py(\s|$)")
+# Only where a command can stand: a compiler's `-isystem /usr/include/python3.11` is no Python.
+_PYTHON = re.compile(
+    r"""(^|[;&|(]|\s-c\s)\s*((\S*/)?(env|exec|nice|nohup)\s+(-i?\s+)?|\w+=\S*\s+)*"""
+    r"""["']?([^\s=]*/)?(?P<name>python[\d.]*|pytest|torchrun|[^\s/=]+\.py)["']?(\s+|$)"""
+)
 # These either report back or make a report of their own. The last is a pytest-xdist worker.
 _CHECKED = re.compile(r"from multiprocessing|\s-m tilewright\s|--tilewright|sys\.stdin\.readline")
 _DROPS_PATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\benv\s+-i?\s")
@@ -28,6 +33,7 @@ _SPAWNS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn
 
 _TICKET, _PATH = "TILEWRIGHT_PARENT_CHECK", "PYTHONPATH"
 _STARTUP = str(Path(__file__).absolute().with_name("startup"))
+_POPEN = inspect.signature(subprocess.Popen.__init__)
 
 has_own_check = False  # read by `startup/sitecustomize.py`
 _carriers: list[tuple[str, Callable[[str], None]]] = []
@@ -99,8 +105,11 @@ def carried_into_subprocesses(
     system = os.system
 
     @functools.wraps(start)
-    def start_with_ticket(*args: Any, env: Mapping[Any, Any] | None = None, **kwargs: Any) -> None:
-        start(*args, env=_with_ticket(os.environ if env is None else env), **kwargs)
+    def start_with_ticket(*args: Any, **kwargs: Any) -> None:
+        call = _POPEN.bind(*args, **kwargs)
+        given = call.arguments.get("env")
+        call.arguments["env"] = _with_ticket(os.environ if given is None else given)
+        start(*call.args, **call.kwargs)
 
     def system_with_ticket(command: Any) -> int:
         wanted = _with_ticket(os.environ)
@@ -140,7 +149,8 @@ def _audit(event: str, details: tuple[Any, ...]) -> None:
     if not (python := _PYTHON.search(plain := " ".join(texts))) or _CHECKED.search(plain):
         return
     before, after = plain[: python.end()], plain[python.end() :]
-    if _TICKET not in variables or _DROPS_PATH.search(before) or _IGNORES_PATH.match(after):
+    isolated = python["name"].startswith("python") and _IGNORES_PATH.match(after)
+    if isolated or _TICKET not in variables or _DROPS_PATH.search(before):
         command = textwrap.shorten(plain if len(texts) == 1 else shlex.join(texts), 200)
         _carriers[-1][1](
             f"`{command}` cannot be checked, since it starts a Python that does not see this "
