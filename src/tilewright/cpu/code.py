@@ -28,7 +28,7 @@ def dtype_name(element: Element) -> str:
 
 class Flag(enum.IntFlag):
     NONE = 0
-    TRACKED = 1 << 0  # keep the exact value if a signed integer wraps; on a branch, report it
+    TRACKED = 1 << 0  # keep the exact value if an integer wraps; a branch that guards accesses
     VOLATILE = 1 << 1
     ATOMIC = 1 << 2
     ACQUIRE = 1 << 3

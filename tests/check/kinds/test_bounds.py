@@ -221,3 +221,17 @@ def test_arithmetic_on_addresses(seen, how, kinds):
     by_integers[(1,)](a, b, end, out, gap // 4, HOW=how)
     assert seen.errors == kinds
     assert out[0] == (0 if kinds else 16)
+
+
+@triton.jit
+def branch_between(x, n):
+    i = tl.arange(0, 8)
+    total = tl.sum(tl.load(x + i, mask=i <= n, other=0))  # here
+    if total > 0:
+        total *= 2
+    tl.store(x + i, total, mask=i <= n)  # here
+
+
+def test_a_branch_on_a_stray_value_hides_no_later_fault(seen):
+    branch_between[(1,)](torch.ones(5, device="cuda"), 5)
+    assert (seen.errors, len(seen.report.errors)) == (["out-of-bounds"], 2)

@@ -27,6 +27,8 @@ using Convert = void (*)(void* out, const void* in, int64_t count);
 struct Lanes {
   // `type` is the lane type of the last operand.
   Kernel (*kernel)(const char* name, DType type);
+  // For a float operation of two operands: its loop when operand `which` is a single lane.
+  Kernel (*with_scalar)(const char* name, DType type, int which);
   Fold (*fold)(const char* name, DType type);
   Fold (*scan)(const char* name, DType type);
   Dot (*dot)(DType type);

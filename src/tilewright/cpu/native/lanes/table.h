@@ -83,6 +83,27 @@ constexpr Named<Kernel> kFloatKernels[] = {
     {"ftou.i64", each<F::template to_integer<uint64_t>>},
 };
 
+template <int which, float (*function)(float, float)>
+void beside_scalar(void* out, const void* const* in, int64_t count) {
+  const float scalar = *static_cast<const float*>(in[which]);
+  const float* __restrict tile = static_cast<const float*>(in[1 - which]);
+  float* __restrict to = static_cast<float*>(out);
+  for (int64_t i = 0; i < count; i++)
+    to[i] = which ? function(tile[i], scalar) : function(scalar, tile[i]);
+}
+
+template <int which, class F = Float<float>>
+constexpr Named<Kernel> kScalarKernels[] = {
+    {"fadd", beside_scalar<which, F::add>}, {"fsub", beside_scalar<which, F::sub>},
+    {"fmul", beside_scalar<which, F::mul>}, {"fdiv", beside_scalar<which, F::div>},
+    {"fmin", beside_scalar<which, F::min>}, {"fmax", beside_scalar<which, F::max>},
+};
+
+Kernel find_with_scalar(const char* name, DType type, int which) {
+  if (type != DType::f32) return nullptr;
+  return find(which ? kScalarKernels<1> : kScalarKernels<0>, name);
+}
+
 constexpr Named<Kernel> kSingleMath[] = {
     {"exp", each<exp_f32>},
     {"exp2", each<exp2_f32>},
@@ -172,6 +193,7 @@ Dot find_dot(DType type) {
 
 constexpr Lanes kLanes{
     find_kernel,
+    find_with_scalar,
     find_fold,
     find_scan,
     find_dot,

@@ -77,7 +77,9 @@ void Bitmap::assign(int64_t begin, int64_t end, bool value) {
     const int64_t first = begin % kPageBits / 64, last = (stop - 1) % kPageBits / 64;
     const uint64_t head = ~uint64_t(0) << begin % 64, tail = ~uint64_t(0) >> (-stop & 63);
     assign_part(page[first], first == last ? head & tail : head);
-    for (int64_t w = first + 1; w < last; w++) page[w].store(fill, relaxed);
+    // Whole words belong to this range alone, unless the kernel races; and then it is run again.
+    if (last > first + 1)
+      memset(static_cast<void*>(page + first + 1), int(fill), 8 * (last - first - 1));
     if (first != last) assign_part(page[last], tail);
   }
 }
@@ -95,6 +97,10 @@ int64_t Bitmap::find(int64_t begin, int64_t end, bool value) const {
     int64_t w = begin % kPageBits / 64;
     const int64_t last = (stop - 1) % kPageBits / 64;
     uint64_t hits = (page[w].load(relaxed) ^ flip) & ~uint64_t(0) << begin % 64;
+    // Words are all alike if each equals the next, which the C library finds out quickly.
+    if (!hits && last > w + 8 && page[w + 1].load(relaxed) == flip &&
+        !memcmp(page + w + 1, page + w + 2, 8 * (last - w - 2)))
+      w = last - 1;
     while (!hits && w < last) hits = page[++w].load(relaxed) ^ flip;
     if (hits) return std::min(end, index * kPageBits + w * 64 + std::countr_zero(hits));
   }

@@ -79,14 +79,8 @@ int64_t read_lane(const void* from, DType type) {
   return memcpy(&wide, from, 8), wide;
 }
 
-Value from_lanes(Plane lanes, DType type) {
-  if (!lanes.vary) return Value(read_lane(lanes.as(), type));
-  Value value(type == DType::i1);
-  value.data = std::move(lanes);
-  return value;
-}
-
 Plane to_lanes(const Value& value, DType type, const Shape& shape, Dims vary) {
+  if (value.data && value.data.vary == vary && is_float(type)) return value.data;
   if (value.uniform()) return repeat(&value.base, lane_bytes(type), shape, vary);
   if (type == DType::i1 && value.slope) return box_lanes(value, shape, vary);
   if (type == DType::i1 || (!value.slope && !value.base)) return expand(value.data, shape, vary);

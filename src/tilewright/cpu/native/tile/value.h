@@ -54,14 +54,14 @@ struct Value {
     for (Plane* plane : {&data, &owners, &taint, &exact})
       if (*plane) action(*plane);
   }
-  void drop_planes() {
+  [[gnu::always_inline]] void drop_planes() {
     if (data) data = {};
     if (shadowed()) owners = {}, taint = {}, exact = {};
   }
 
  private:
   template <class Other>
-  Value& assign(Other&& other) {
+  [[gnu::always_inline]] Value& assign(Other&& other) {
     base = other.base;
     slope = other.slope;
     region = other.region;
@@ -81,7 +81,11 @@ struct Value {
 // The lane at `from`, as `Value::base` holds it.
 int64_t read_lane(const void* from, DType type);
 
-Value from_lanes(Plane lanes, DType type);
+inline Value from_lanes(Plane lanes, DType type) {
+  Value value(lanes.vary ? type == DType::i1 : read_lane(lanes.as(), type));
+  if (lanes.vary) value.data = std::move(lanes);
+  return value;
+}
 
 // The lanes of `value` along `vary`, which includes `value.vary()`.
 Plane to_lanes(const Value& value, DType type, const Shape& shape, Dims vary);

@@ -59,6 +59,8 @@ Code::Code(const char* text) {
       const DType to = registers[instr.results[0]].type;
       const DType from = registers[instr.operands.back()].type;
       instr.kernel = find_kernel(name == "atomic" ? instr.detail : name, from, to);
+      for (const int which : {0, 1})
+        instr.with_scalar[which] = lanes().with_scalar(name.c_str(), lane_type(from), which);
       if (name == "reduce" || name == "scan")
         instr.fold =
             (name == "scan" ? lanes().scan : lanes().fold)(instr.detail.c_str(), lane_type(from));
@@ -66,6 +68,7 @@ Code::Code(const char* text) {
       if (name != "select") instr.round = lanes().round(to, instr.flags & kToZero);
     }
     instr.run = find_handler(name);
+    if (instr.with_scalar[0]) instr.run = float_arithmetic;
     if (!instr.run) instr.run = instr.kernel ? elementwise : throw Unsupported{instr.site};
     instr.loads = name == "load";
     if (name == "resize") narrowing_sites_.insert(instr.site);

@@ -34,8 +34,9 @@ enum Flag : uint32_t {
 struct Instr {
   Handler run;
   Kernel kernel = nullptr;
-  Fold fold = nullptr;    // that does what the combiner of a reduction or a scan does
-  Round round = nullptr;  // to the type of the result
+  Kernel with_scalar[2] = {};  // by which operand is the scalar
+  Fold fold = nullptr;         // that does what the combiner of a reduction or a scan does
+  Round round = nullptr;       // to the type of the result
   bool loads = false;
   uint32_t flags;
   int32_t site;  // names the instruction in faults

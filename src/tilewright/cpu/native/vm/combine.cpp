@@ -29,7 +29,7 @@ Lists combine_pairs(Program& p, const Instr& in, const Lists& lists, const Index
   return p.combine(in, arguments, left.size());
 }
 
-void leave_with(Program& p, const Instr& in, std::span<Value> lists) {
+void leave_with(Program& p, const Instr& in, Lists lists) {
   const Instr& leave = p.code.instrs[in.params[0]];
   for (size_t i = 0; i < lists.size(); i++) {
     const int32_t reg = leave.results[i];
@@ -54,15 +54,17 @@ bool fold_plainly(Program& p, const Instr& in, bool scan) {
   const DType type = p.operand_type(in, 0);
   const Axis axis(shape, in.params[1], ~0u);
   if (!in.fold || !is_plain(p, in, axis) || (scan && value.taint)) return false;
-  Value list;
-  list.data = Plane(scan ? shape.lanes : axis.outer * axis.inner, lane_bytes(type), 0);
-  in.fold(list.data.as(), to_lanes(value, type, shape, shape.dims).as(), axis.outer, axis.length,
+  const Instr& leave = p.code.instrs[in.params[0]];
+  Plane folded(p.shape(leave), lane_bytes(type));
+  in.fold(folded.as(), to_lanes(value, type, shape, shape.dims).as(), axis.outer, axis.length,
           axis.inner);
+  Value& out = p.emplace(leave, [&] { return from_lanes(std::move(folded), type); });
   if (value.taint) {
     const Plane all = expand(mark_computed(value.taint, shape, p.causes), shape, shape.dims);
-    list.taint = fold_taint(all, shape, in.params[1]);
+    out.taint = fold_taint(all, shape, in.params[1]);
+    out.taint.vary = p.shape(leave).dims;
   }
-  leave_with(p, in, {&list, 1});
+  p.next = &leave + 1;
   return true;
 }
 
@@ -78,7 +80,7 @@ void reduce(Program& p, const Instr& in) {
         right[at] = (left[at] = 2 * row * axis.inner + i) + axis.inner;
     lists = combine_pairs(p, in, lists, left, right);
   }
-  leave_with(p, in, lists);
+  leave_with(p, in, std::move(lists));
 }
 
 // Sklansky's scan: in each round, the upper half of every block takes in the end of the lower.
@@ -107,12 +109,11 @@ void scan(Program& p, const Instr& in) {
           take(concat(lists[i], shape.lanes, combined[i], left.size(), p.operand_type(in, i)),
                merged.data(), shape.lanes);
   }
-  leave_with(p, in, lists);
+  leave_with(p, in, std::move(lists));
 }
 
 void map(Program& p, const Instr& in) {
-  Lists lists = p.combine(in, operand_lists(p, in), p.operand_shape(in, 0).lanes);
-  leave_with(p, in, lists);
+  leave_with(p, in, p.combine(in, operand_lists(p, in), p.operand_shape(in, 0).lanes));
 }
 
 // For each lane of a product: the bits of its row of `a`, its column of `b`, and its addend.

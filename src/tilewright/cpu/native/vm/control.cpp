@@ -29,7 +29,7 @@ void branch(Program& p, const Instr& in) {
       p.branch_taint |= bits | kComputedBit;
     } else {
       p.use(bits, in, Sink::branch);
-      if (bits & p.causes.garbage) p.mute();
+      if (bits & p.causes.garbage && in.flags & kTracked) p.mute();
     }
   }
   if (condition.exact && in.flags & kTracked)

@@ -1,4 +1,5 @@
 // Instructions that work lane by lane on any type.
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -120,7 +121,58 @@ void elementwise(Program& p, const Instr& in) {
   }
 }
 
+void float_arithmetic(Program& p, const Instr& in) {
+  const Value &a = p.operand(in, 0), &b = p.operand(in, 1);
+  if (a.taint || b.taint || p.launch.settings.watch_finite) return elementwise(p, in);
+  const Shape& shape = p.shape(in);
+  const Dims vary = a.data.vary | b.data.vary;
+  const int64_t count = shape.count(vary);
+  Value& out = p.emplace(in, [] { return Value(); });
+  if (vary) out.data = Plane(count, 4, vary);
+  char* lanes = vary ? out.data.as() : reinterpret_cast<char*>(&out.base);
+  const void* inputs[] = {a.data ? a.data.as<void>() : &a.base,
+                          b.data ? b.data.as<void>() : &b.base};
+  // The operand that is the same along the last dimension, as a row's maximum is, if there is one.
+  const int inner = std::bit_width(vary) - 1, which = b.data.vary != vary;
+  const Plane& fewer = (which ? b : a).data;
+  if (a.data.vary == b.data.vary) {
+    in.kernel(lanes, inputs, count);
+  } else if (!fewer && (which ? a : b).data) {
+    in.with_scalar[which](lanes, inputs, count);
+  } else if ((which ? a : b).data.vary == vary && fewer.vary == (vary & ~(Dims(1) << inner))) {
+    for (int64_t at = 0, row = shape.size[inner]; at < count; at += row) {
+      in.with_scalar[which](lanes + 4 * at, inputs, row);
+      inputs[which] = static_cast<const float*>(inputs[which]) + 1;
+      inputs[!which] = static_cast<const float*>(inputs[!which]) + row;
+    }
+  } else {
+    return elementwise(p, in);
+  }
+  if (in.round) in.round(lanes, count);
+  if (!vary) out.base = int32_t(out.base);
+}
+
 namespace {
+
+// Under a mask that clips one dimension, a select is three copies for each slice.
+Value select_box(const Value& box, const Value& a, const Value& b, DType type, const Shape& shape) {
+  const Dims vary = box.slope | a.vary() | b.vary();
+  const int d = std::countr_zero(box.slope), width = lane_bytes(type);
+  const Axis axis(shape, d, vary);
+  const int64_t edges[] = {0, box.box[d].low * axis.inner, box.box[d].high * axis.inner,
+                           axis.length * axis.inner};
+  const Plane sides[] = {to_lanes(b, type, shape, b.uniform() ? 0 : vary),
+                         to_lanes(a, type, shape, a.uniform() ? 0 : vary)};
+  Plane out(shape.count(vary), width, vary);
+  for (int64_t slice = 0; slice < axis.outer; slice++)
+    for (int part = 0; part < 3; part++) {
+      const Plane& from = sides[part % 2];
+      const int64_t at = (slice * edges[3] + edges[part]) * width;
+      copy_lanes(out.as() + at, 1, from.as() + (from.vary ? at : 0), bool(from.vary),
+                 edges[part + 1] - edges[part], width);
+    }
+  return from_lanes(std::move(out), type);
+}
 
 template <class T>
 Plane pick(const Plane& condition, const Plane& a, const Plane& b, int64_t count) {
@@ -137,7 +189,10 @@ void select(Program& p, const Instr& in) {
     return p.set(in, Value(condition.base ? a : b));
   const Shape& shape = p.shape(in);
   const DType type = p.type(in);
-  Value out = condition.uniform() ? bare(condition.base ? a : b) : compute(p, in);
+  const bool boxed = !condition.data && std::has_single_bit(condition.slope);
+  Value out = condition.uniform() ? bare(condition.base ? a : b)
+              : boxed             ? select_box(condition, a, b, type, shape)
+                                  : compute(p, in);
   if (a.taint || b.taint || condition.taint) {
     out.taint = merge_taint(taint_where(a.taint, condition, true, shape),
                             taint_where(b.taint, condition, false, shape), shape);

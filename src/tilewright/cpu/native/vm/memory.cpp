@@ -85,8 +85,11 @@ void load(Program& p, const Instr& in) {
   const Value zero;
   Plane packed = fetch(access, in.operands.size() > 2 ? p.operand(in, 2) : zero);
   read_marks(p, in, access);
-  watch_races(p, in, access, Touch::read, nullptr);
-  watch_barriers(p, in, access, Touch::read);
+  if (const Region* only = p.operand(in, 0).region;
+      !only || only->storage->changes() || in.flags & kAcquire) {
+    watch_races(p, in, access, Touch::read, nullptr);
+    watch_barriers(p, in, access, Touch::read);
+  }
   Value& out = p.emplace(in, [&] { return decode(std::move(packed), access.type, shape); });
   if (p.launch.settings.watch_finite) excuse_non_finite(p, access, out);
   if (access.taint || !whole)

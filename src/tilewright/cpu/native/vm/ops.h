@@ -16,6 +16,8 @@ extern const OpTable kControlOps, kIntegerOps, kPointerOps, kElementwiseOps, kSh
     kMemoryOps;
 
 void elementwise(Program& p, const Instr& in);
+// The same, with less ado, for the operations that most of a kernel is made of.
+void float_arithmetic(Program& p, const Instr& in);
 
 // The result of an instruction's vector loop, without shadows.
 Value compute(const Program& p, const Instr& in);
