@@ -11,6 +11,7 @@ from tilewright.check import deferred
 
 @pytest.fixture
 def report(gpu):
+    deferred.settle_all()  # what other tests left waiting
     with tw.check(bounds_only=True) as report:
         yield report
     deferred.settle_all()

@@ -247,3 +247,21 @@ def test_an_order_that_only_luck_gives_is_a_race(seen):
     trusts_the_ticket[(4,)](zeros(5), counter, out)
     assert seen.errors == ["race"]
     assert (counter.item(), out.tolist()) == (4, [0, 0, 1, 2])
+
+
+@triton.jit
+def claim_without_atomics(taken, winners, BLOCK: tl.constexpr):
+    free = tl.load(taken) == 0
+    busy = tl.zeros((BLOCK,), tl.float32)
+    for _ in range(200):
+        busy = tl.sin(busy + 1)
+    tl.store(winners + tl.program_id(0), tl.sum(busy), mask=free)
+    tl.store(taken, 1)
+
+
+def test_a_racy_launch_leaves_what_a_serial_run_would(gpu):
+    winners = torch.zeros(8, device="cuda")
+    with tw.check(threads=8) as report:
+        claim_without_atomics[(8,)](zeros(1), winners, BLOCK=4096)
+    assert {finding.kind for finding in report.findings} == {"race"}
+    assert winners.nonzero().tolist() == [[0]]

@@ -92,20 +92,22 @@ bool Launch::in_some_view(int64_t address, int64_t bytes) const {
 void Launch::prepare(Storage& storage) {
   if (total > 1 && may_conflict(storage.uses))
     storage.footprint = std::make_unique<Storage::Footprint>(storage.size_bytes);
-  // Memory that is only written ends the same when the launch runs again.
-  const bool feeds_back = storage.uses & (kReads | kUpdates);
+  // Memory that is only written ends the same when the launch runs again, unless a race can change
+  // which parts are written.
+  const bool feeds_back = storage.uses & (kReads | kUpdates) || race_may_steer_;
   if (storage.changes() && (settings.undoable || (may_race_ && feeds_back)))
     storage.keep_old_bytes();
 }
 
 bool Launch::scan() {
-  may_race_ = may_conflict(settings.wild_uses);
-  cooperative = may_wait(settings.wild_uses);
-  for (const Storage& storage : storages) {
-    may_race_ |= may_conflict(storage.uses);
-    cooperative |= may_wait(storage.uses);
-  }
-  may_race_ &= total > 1;
+  auto any = [&](bool (*test)(uint32_t)) {
+    return test(settings.wild_uses) || std::ranges::any_of(storages, test, &Storage::uses);
+  };
+  may_race_ = total > 1 && any(may_conflict);
+  race_may_steer_ =
+      any([](uint32_t uses) { return may_conflict(uses) && uses & kReads; }) &&
+      any([](uint32_t uses) { return uses & kSteers && uses & (kWrites | kUpdates); });
+  cooperative = any(may_wait);
   for (Storage& storage : storages) prepare(storage);
   running_ = true;
 

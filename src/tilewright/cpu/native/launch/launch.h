@@ -92,7 +92,7 @@ class Launch {
   std::deque<Region> regions_;
   std::unordered_map<int64_t, Storage*> storage_by_address_;
   std::unordered_map<const Storage*, Region*> whole_regions_;
-  bool running_ = false, may_race_ = false, contested_ = false;
+  bool running_ = false, may_race_ = false, race_may_steer_ = false, contested_ = false;
   std::atomic<bool> all_forgiven_ = false;
   int64_t order_stride_ = 1;
 

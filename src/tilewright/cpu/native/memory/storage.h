@@ -13,9 +13,10 @@ namespace tw {
 enum Use : uint32_t {
   kReads = 1,
   kWrites = 2,
-  kUpdates = 4,   // with atomics
-  kPolls = 8,     // a while loop is steered by what it reads here
-  kAcquires = 16  // by an atomic or a volatile load
+  kUpdates = 4,    // with atomics
+  kPolls = 8,      // a while loop is steered by what it reads here
+  kAcquires = 16,  // by an atomic or a volatile load
+  kSteers = 32,    // what it reads here reaches an address, a mask or a branch
 };
 
 // Offsets count bytes from `address`.
