@@ -271,7 +271,11 @@ def without_symptoms(outcome: Outcome) -> list[Fault]:
     """An access that overruns the last row overruns the others too. That is one fault."""
     astray = {fault.site for fault in outcome.faults if fault.reason in _BAD_ACCESSES}
 
+    clashing = {fault.site for fault in outcome.faults if fault.reason == "racy_write"}
+
     def is_symptom(fault: Fault) -> bool:
+        if fault.reason == "racy_write_after_read" and fault.other_site in clashing:
+            return True  # that store has its finding
         if fault.reason == "unwritten" and outcome.races_cut:
             return True  # its writer may be a program that had yet to run
         secondary = fault.reason in RACES or fault.reason in ("unwritten", "missing_barrier")
@@ -285,8 +289,9 @@ def explain(job: Job, settings: Settings, fault: Fault) -> Finding:
     kind, severity, word = _RULES[fault.reason]
     message, *notes = word(case)
     site, other = case.site, case.other if fault.reason in RACES else None
+    program = fault.program
     if fault.reason == "racy_write_after_read":  # a race sits on the later of its two accesses
-        site, other = case.other, case.site
+        site, other, program = case.other, case.site, fault.other_program
     if case.site.unused:
         severity = "warning"
         notes.append("nothing uses the loaded value, so the GPU compiler deletes this load")
@@ -300,6 +305,6 @@ def explain(job: Job, settings: Settings, fault: Fault) -> Finding:
         other_file=other_frame and other_frame.file,
         other_line=other_frame and other_frame.line,
         argument=case.tensor and case.tensor.name,
-        program=job.coordinates(fault.program),
+        program=job.coordinates(program),
         count=fault.programs,
     )

@@ -79,11 +79,11 @@ def read_by_torch(op: str, kind: MarkKind, origin: int, elements: int) -> Findin
             "warning",
             message=f"torch reads {count} of {output} that no program wrote",
             argument=name,
-            notes=(f"they are read by {op}; check the grid and the mask",),
+            notes=(f"they are read by `{op}`; check the grid and the mask",),
         )
     load = source.loads.get(origin) or finding_at(
         source.launch, site, "uninitialized", "error", message=f"{site.text} reads unwritten memory"
     )
     computed = kind == MarkKind.COMPUTED
-    note = f"{op} then reads {count} {'computed' if computed else 'copied'} from it"
+    note = f"torch's `{op}` then reads {count} {'computed' if computed else 'copied'} from it"
     return replace(load, severity="error" if computed else "warning", notes=(*load.notes, note))
