@@ -107,3 +107,26 @@ def test_the_queue_is_bounded(report, monkeypatch):
         scale[(1,)](x, x, 2.0)
         assert len(deferred._queue) <= 3
     assert x[1] == 1024
+
+
+def test_launches_whose_outputs_are_gone_are_dropped(report, monkeypatch):
+    monkeypatch.setattr(deferred, "MAX_LAUNCHES", 3)
+    monkeypatch.setattr("tilewright.check.checker.Checker._compute", pytest.fail)
+    for _ in range(10):
+        scale[(1,)](ramp(), ramp(), 2.0)
+    assert len(deferred._queue) <= 3
+    monkeypatch.undo()
+    deferred._drop_unseen()
+    assert (deferred._queue, deferred._claims) == ([], {})
+
+
+@pytest.mark.parametrize("holder", ["view", "storage", "launch"])
+def test_an_output_is_not_gone_while_anything_holds_it(report, holder):
+    out, later = ramp(), ramp()
+    scale[(1,)](ramp(), out, 2.0)
+    if holder == "launch":
+        scale[(1,)](out, later, 1.0)
+    kept = {"view": out[:], "storage": out.untyped_storage(), "launch": later}[holder]
+    del out
+    deferred._drop_unseen()
+    assert torch.empty(0, device="cuda").set_(kept)[3] == 6

@@ -115,7 +115,7 @@ class Checker:
         outcome = job.executable.run(job.arguments, only, self._progress_of(job))
         hangs = any(fault.reason in ("deadlock", "step_limit") for fault in outcome.faults)
         if not settings.undo and not hangs:
-            deferred.defer(job, lambda: self._compute(job, settings))
+            deferred.defer(job, functools.partial(self._compute, settings=settings))
         return outcome
 
     def _compute(self, job: Job, settings: Settings) -> None:

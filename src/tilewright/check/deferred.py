@@ -7,8 +7,9 @@ The queue belongs to the process, since a result may be read after its check has
 import _thread
 import threading
 from collections.abc import Callable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilewright.capture.claim import Claim
 from tilewright.capture.launch import Pointer
 from tilewright.check.job import Job
 from tilewright.cpu import memory
@@ -21,26 +22,59 @@ MAX_HELD_BYTES = 8 << 30
 
 @dataclass(frozen=True, eq=False)
 class _Waiting:
-    job: Job
-    run: Callable[[], object]
+    job: Job  # its tensors are kept alive by `_claims` alone
+    compute: Callable[[Job], object]
 
 
 _queue: list[_Waiting] = []
+_claims: dict[int, tuple[Claim, int]] = {}  # by address, with the size in bytes
 _lock = threading.RLock()
 
 
-def defer(job: Job, run: Callable[[], object]) -> None:
-    """Calls `run` when the results of `job` are needed, or before its inputs change."""
+def defer(job: Job, compute: Callable[[Job], object]) -> None:
+    """Calls `compute` when the results of `job` are needed, or before its inputs change."""
     if not job.writes:
         return
     with _lock:
-        if _queue and _queue[-1].job.launch == job.launch and job.reads.isdisjoint(job.writes):
-            return  # running it twice would give the same
-        _queue.append(_Waiting(job, run))
-        if not _watch(job.reads | job.writes):
+        if _queue and _is_repeat(_queue[-1].job, job):
+            return
+        storages = job.reads | job.writes
+        for tensor in job.arguments:
+            if isinstance(tensor, Pointer) and tensor.storage_address in storages:
+                claim = Claim(tensor.storage), tensor.storage_bytes
+                _claims.setdefault(tensor.storage_address, claim)
+        bare = (replace(a, storage=None) if isinstance(a, Pointer) else a for a in job.arguments)
+        _queue.append(
+            _Waiting(Job(replace(job.launch, args=()), job.executable, (*bare,)), compute)
+        )
+        if not _watch(storages):
             _run(_with_predecessors([_queue[-1]]))  # torch could use this memory unannounced
-        while len(_queue) > 1 and (len(_queue) > MAX_LAUNCHES or _held_bytes() > MAX_HELD_BYTES):
+        if _is_full():
+            _drop_unseen()
+        while _is_full():
             _run(_queue[:1])
+
+
+def _is_repeat(last: Job, job: Job) -> bool:
+    """Whether running both would give the same as running one."""
+    same = last.executable is job.executable and last.launch.grid == job.launch.grid
+    return same and last.arguments == job.arguments and job.reads.isdisjoint(job.writes)
+
+
+def _is_full() -> bool:
+    held_bytes = sum(size_bytes for _, size_bytes in _claims.values())
+    return len(_queue) > MAX_LAUNCHES or (len(_queue) > 1 and held_bytes > MAX_HELD_BYTES)
+
+
+def _drop_unseen() -> None:
+    """Forgets the launches whose outputs the script has let go of."""
+    needed: set[int] = set()
+    for waiting in reversed(_queue[:]):
+        outputs = waiting.job.writes
+        if needed.isdisjoint(outputs) and all(_claims[address][0].is_last() for address in outputs):
+            _forget(waiting)
+        else:
+            needed |= waiting.job.reads
 
 
 def settle(reads: Set[int], writes: Set[int]) -> None:
@@ -76,8 +110,8 @@ def _with_predecessors(wanted: list[_Waiting]) -> list[_Waiting]:
 
 def _run(launches: list[_Waiting]) -> None:
     for waiting in launches:
+        waiting.compute(waiting.job)
         _forget(waiting)
-        waiting.run()
 
 
 def _forget(waiting: _Waiting) -> None:
@@ -95,12 +129,9 @@ def _watch(storages: Set[int]) -> bool:
         elif any(address in waiting.job.reads for waiting in _queue):
             accesses = (Access.UPDATE, Access.OVERWRITE)
         known &= memory.watch(address, accesses)
+        if not accesses:
+            del _claims[address]
     return known
-
-
-def _held_bytes() -> int:
-    tensors = (a for waiting in _queue for a in waiting.job.arguments if isinstance(a, Pointer))
-    return sum({tensor.storage_address: tensor.storage_bytes for tensor in tensors}.values())
 
 
 def _before_torch_uses(address: int, access: Access) -> None:
