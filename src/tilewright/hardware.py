@@ -1,7 +1,7 @@
 """The GPUs that tilewright can stand in for, and their limits."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from tilewright.errors import UsageError
 
@@ -123,6 +123,53 @@ def find_gpu(name_or_arch: str) -> Gpu:
     raise UsageError(
         f"unknown target {name_or_arch!r}: choose a GPU ({', '.join(gpu.name for gpu in GPUS)}) "
         f"or an architecture ({', '.join(_LIMITS)})"
+    )
+
+
+def gpu_from_properties(properties: Any) -> Gpu:
+    """The GPU that `torch.cuda.get_device_properties` describes, in the table or not."""
+    for gpu in GPUS:
+        if (gpu.title, gpu.sm_count) == (properties.name, properties.multi_processor_count):
+            return gpu
+    arch = getattr(properties, "gcnArchName", "").partition(":")[0]
+    if not arch.startswith("gfx"):
+        arch = f"sm_{properties.major}{properties.minor}"
+    # No driver reports arithmetic rates, so the nearest architecture lends its rate for each SM.
+    like = min(
+        (gpu for gpu in GPUS if gpu.arch[:3] == arch[:3]),
+        key=lambda gpu: (
+            abs(gpu.capability[0] - properties.major),
+            abs(gpu.capability[1] - properties.minor),
+        ),
+    )
+
+    def queried(name: str, fallback: int) -> int:
+        return getattr(properties, name, 0) or fallback
+
+    shared_per_block = queried("shared_memory_per_block", like.shared_bytes_per_block)
+    shared_per_block = queried("shared_memory_per_block_optin", shared_per_block)
+    clock_khz = queried("clock_rate", like.clock_khz)
+    bus_bits = queried("memory_bus_width", like.memory_bus_bits)
+    sm_count = properties.multi_processor_count
+    speed = sm_count * clock_khz / (like.sm_count * like.clock_khz)
+    return replace(
+        like,
+        name=_spelling(properties.name),
+        title=properties.name,
+        arch=arch,
+        sm_count=sm_count,
+        warp_size=queried("warp_size", like.warp_size),
+        shared_bytes_per_block=shared_per_block,
+        shared_bytes_per_sm=queried("shared_memory_per_multiprocessor", shared_per_block),
+        l2_bytes=queried("L2_cache_size", like.l2_bytes),
+        memory_bytes=properties.total_memory,
+        max_threads_per_sm=queried("max_threads_per_multi_processor", like.max_threads_per_sm),
+        bandwidth_bytes_per_s=queried("memory_clock_rate", like.memory_clock_khz)
+        * bus_bits
+        * 250.0,
+        bf16_flops_per_s=like.bf16_flops_per_s * speed,
+        clock_khz=clock_khz,
+        memory_bus_bits=bus_bits,
     )
 
 

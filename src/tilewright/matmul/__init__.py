@@ -1,0 +1,1 @@
+"""Planned matmuls: `planner` chooses how `kernels` tile a product, with no autotuning."""

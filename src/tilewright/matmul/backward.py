@@ -1,0 +1,134 @@
+"""The gradients of the custom ops. Products use the kernels; elementwise steps use torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilewright.errors import UnsupportedError
+from tilewright.matmul import ops
+from tilewright.matmul.kernels.variant import Extras
+from tilewright.matmul.operands import FLOATS, Options
+
+_INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
+_GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def register_gradients() -> None:
+    ops.matmul_op.register_autograd(_matmul_backward, setup_context=_save_matmul)
+    ops.top_k_op.register_autograd(_top_k_backward, setup_context=_save_top_k)
+    ops.combine_op.register_autograd(_combine_backward, setup_context=_save_combine)
+
+
+def _save_matmul(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    extras, ctx.options = ops.split_arguments(inputs[2:])
+    ctx.save_for_backward(*inputs[:2], *extras)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, *others = ctx.saved_tensors
+    extras, options = Extras(*others), ctx.options
+    scales = extras.a_scale, extras.b_scale, extras.out_scale
+    if any(scale is not None for scale in scales) or not {b.dtype, grad.dtype} <= set(FLOATS):
+        raise UnsupportedError("a matmul with scales, fp8 or mxfp4 has no backward")
+    wanted = dict(zip(_INPUTS, ctx.needs_input_grad, strict=True))
+    counts = extras.rows_per_expert
+    grads: dict[str, Tensor] = {}
+
+    def product(left: Tensor, right: Tensor, extras: Extras) -> Tensor:
+        plain = Options(batch_invariant=options.batch_invariant)
+        result = ops.matmul_op(left, right, *extras, *plain, None)
+        return _owned_rows(result, extras.rows_per_expert)
+
+    if extras.scatter is not None:
+        grad = grad.index_select(0, extras.scatter)
+    if options.activation or wanted["row_weights"]:
+        # Computed again, since the fused epilogue never wrote it.
+        linear = product(a, b, extras._replace(scatter=None, row_weights=None))
+    if wanted["row_weights"]:
+        terms = _owned_rows(grad, counts).float() * _activate(linear.float(), options.activation)
+        grads["row_weights"] = terms.sum(-1).to(extras.row_weights.dtype)
+    if extras.row_weights is not None:
+        grad = grad * extras.row_weights[:, None]
+    if options.activation:
+        grad = _through_activation(grad.float(), linear.float(), options.activation)
+    grad = grad.to(a.dtype).contiguous()
+
+    if wanted["a"]:
+        grads["a"] = product(grad, b.mT, Extras(rows_per_expert=counts))
+        if extras.gather is not None:
+            sums = a.new_zeros(a.shape, dtype=torch.float32)
+            grads["a"] = sums.index_add(0, extras.gather, grads["a"].float()).to(a.dtype)
+    if wanted["b"]:
+        rows = a if extras.gather is None else a.index_select(0, extras.gather)
+        # In the weights' own layout, so that accumulating the gradient needs no transposing copy.
+        left, right = (grad, rows) if b.stride(-2) == 1 else (rows, grad)
+        if counts is None:
+            gradient = product(left.mT, right, Extras())
+        else:
+            gradient = ops.weight_gradient_op(left, right, counts)
+        grads["b"] = gradient.mT if b.stride(-2) == 1 else gradient
+    if wanted["bias"]:
+        if counts is None:
+            sums = grad.sum(-2, dtype=torch.float32)
+        else:
+            sums = ops.weight_gradient_op(grad.new_ones((grad.shape[0], 1)), grad, counts)[:, 0]
+        grads["bias"] = sums.sum_to_size(extras.bias.shape).to(extras.bias.dtype)
+    return tuple(grads.get(name) for name in _INPUTS)
+
+
+def _owned_rows(rows: Tensor, rows_per_expert: Tensor | None) -> Tensor:
+    """Zeroes the rows after the last expert's, which the kernel leaves unwritten."""
+    if rows_per_expert is None:
+        return rows
+    owned = torch.arange(rows.shape[0], device=rows.device) < rows_per_expert.sum()
+    return torch.where(owned[:, None], rows, 0)
+
+
+def _activate(linear: Tensor, activation: str | None) -> Tensor:
+    if activation == "swiglu":
+        return functional.silu(linear[..., ::2]) * linear[..., 1::2]
+    return functional.gelu(linear, approximate=_GELU_FORMS[activation]) if activation else linear
+
+
+def _through_activation(grad: Tensor, linear: Tensor, activation: str) -> Tensor:
+    if activation != "swiglu":
+        return torch.ops.aten.gelu_backward(grad, linear, approximate=_GELU_FORMS[activation])
+    gate, up = linear[..., ::2], linear[..., 1::2]
+    pair = torch.ops.aten.silu_backward(grad * up, gate), grad * functional.silu(gate)
+    return torch.stack(pair, -1).flatten(-2)
+
+
+def _save_top_k(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    logits, _, ctx.renormalize = inputs
+    ctx.save_for_backward(logits, *output)
+
+
+def _top_k_backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor, None, None]:
+    logits, ids, weights = ctx.saved_tensors
+
+    def spread(values: Tensor) -> Tensor:
+        return weights.new_zeros(logits.shape).scatter(1, ids.long(), values)
+
+    shares = spread(weights) if ctx.renormalize else logits.float().softmax(-1)
+    weighted = grad * weights
+    return (spread(weighted) - shares * weighted.sum(-1, keepdim=True)).to(logits.dtype), None, None
+
+
+def _save_combine(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    *tensors, ctx.experts = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, ids, weights = ctx.saved_tensors
+    served = ((ids >= 0) & (ids < ctx.experts))[:, :, None]
+    rows_grad = weights_grad = None
+    if ctx.needs_input_grad[0]:
+        rows_grad = grad[:, None, :] * torch.where(served, weights[:, :, None], 0)
+        rows_grad = rows_grad.flatten(0, 1).to(rows.dtype)
+    if ctx.needs_input_grad[2]:
+        written = torch.where(served, rows.unflatten(0, ids.shape), 0)
+        weights_grad = (written.float() * grad[:, None, :]).sum(-1).to(weights.dtype)
+    return rows_grad, None, weights_grad, None

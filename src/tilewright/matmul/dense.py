@@ -1,0 +1,139 @@
+"""`tilewright.matmul`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.errors import UsageError
+from tilewright.matmul.backward import register_gradients
+from tilewright.matmul.kernels.variant import Extras
+from tilewright.matmul.launcher import require_gpu
+from tilewright.matmul.operands import Options
+from tilewright.matmul.ops import multiply
+from tilewright.matmul.planner.constraints import Constraints
+from tilewright.matmul.planner.plan import Plan
+
+_PLAN_FIELDS = tuple(field.name for field in fields(Plan))
+
+register_gradients()
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    rows_per_expert: Tensor | None = None,
+    gather: Tensor | None = None,
+    scatter: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    max_num_imprecise_acc: int = 128,
+    batch_invariant: bool = False,
+    plan: Plan | Mapping[str, Any] | None = None,
+) -> Tensor:
+    """`a @ b`, with shapes and broadcasting as in `torch.matmul`, and any of these fused in:
+
+        out[scatter] = row_weights * activation((a * a_scale)[gather] @ (b * b_scale) + bias)
+                       / out_scale
+
+    With `rows_per_expert`, `b` is [experts, k, n] and each expert multiplies its own run of rows.
+    `plan` is a whole plan, or constraints on its fields. docs/matmul.md describes each argument.
+    """
+    require_tensor("a", a)
+    require_tensor("b", b)
+    extras = Extras(
+        bias, a_scale, b_scale, out_scale, rows_per_expert, gather, scatter, row_weights
+    )
+    for name, tensor in zip(Extras._fields, extras, strict=True):
+        if tensor is not None:
+            require_tensor(name, tensor)
+    require_gpu("a", a)
+    if b.dtype == torch.float4_e2m1fn_x2:
+        b = b.view(torch.uint8)
+    if b_scale is not None and b_scale.dtype == torch.float8_e8m0fnu:
+        extras = extras._replace(b_scale=b_scale.view(torch.uint8))
+    options = Options(activation, out_dtype, max_num_imprecise_acc, batch_invariant)
+    constraints = constraints_of("plan", plan)
+    if a.dim() == 2 and b.dim() == (2 if rows_per_expert is None else 3):
+        return multiply(a, b, extras, options, constraints)
+    return _broadcast(a, b, extras, options, constraints)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise UsageError(f"`{name}` must be a tensor, not {type(value).__name__}")
+
+
+def constraints_of(name: str, plan: Plan | Mapping[str, Any] | None) -> Constraints:
+    if plan is None:
+        return ()
+    if isinstance(plan, Plan):
+        return tuple([(field, getattr(plan, field)) for field in _PLAN_FIELDS])
+    if not isinstance(plan, Mapping):
+        raise UsageError(f"`{name}` must be a Plan or a dict of its fields, not {plan!r}")
+    for field, value in plan.items():
+        if not isinstance(value, (int, str)):
+            raise UsageError(f"`{field}` in `{name}` must be one value, not {value!r}")
+    return tuple(plan.items())
+
+
+def _broadcast(
+    a: Tensor, b: Tensor, extras: Extras, options: Options, constraints: Constraints
+) -> Tensor:
+    """Reduces every other shape to two matrices, or to two batches of them."""
+    for name in "rows_per_expert", "gather", "scatter", "row_weights":
+        if getattr(extras, name) is not None:
+            form = "[k, n]" if extras.rows_per_expert is None else "[experts, k, n]"
+            raise UsageError(
+                f"with `{name}`, `a` must be [rows, k] and `b` {form}, "
+                f"not {list(a.shape)} and {list(b.shape)}"
+            )
+    if a.dim() == 0 or b.dim() == 0:
+        raise UsageError(f"`{'b' if a.dim() else 'a'}` must have at least one dimension")
+    if b.dim() == 1:
+        return _broadcast(a, b[:, None], extras, options, constraints).squeeze(-1)
+    if a.dim() == 1:
+        return _broadcast(a[None], b, extras, options, constraints).squeeze(-2)
+
+    if b.dim() == 2:
+        if extras.a_scale is not None and extras.a_scale.dim() > 1:
+            per_row = _expanded("a_scale", extras.a_scale, (*a.shape[:-1], 1))
+            extras = extras._replace(a_scale=per_row.flatten(0, -2))
+        out = multiply(a.flatten(0, -2), b, extras, options, constraints)
+        return out.view(*a.shape[:-1], out.shape[-1])
+
+    try:
+        batch = a.shape[:-2]
+        if batch != b.shape[:-2]:
+            batch = torch.broadcast_shapes(batch, b.shape[:-2])
+    except RuntimeError:
+        raise UsageError(
+            f"the batches of `a` and `b` do not broadcast: {list(a.shape)} and {list(b.shape)}"
+        ) from None
+
+    def stacked(name: str, tensor: Tensor, rank: int = 2) -> Tensor:
+        return _expanded(name, tensor, (*batch, *tensor.shape[-rank:])).flatten(0, -rank - 1)
+
+    for name, rank in ("a_scale", 2), ("b_scale", 2), ("bias", 1):
+        tensor = getattr(extras, name)
+        if tensor is not None and tensor.dim() > rank:
+            extras = extras._replace(**{name: stacked(name, tensor, rank)})
+    out = multiply(stacked("a", a), stacked("b", b), extras, options, constraints)
+    return out.view(*batch, *out.shape[1:])
+
+
+def _expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    try:
+        return tensor if tensor.shape == shape else tensor.expand(shape)
+    except RuntimeError:
+        raise UsageError(
+            f"`{name}` has shape {list(tensor.shape)}, which does not broadcast to {list(shape)}"
+        ) from None

@@ -1,0 +1,161 @@
+"""Turns a plan into launches."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilewright.hardware import Gpu
+from tilewright.matmul.kernels.matmul import finish_kernel, matmul_kernel
+from tilewright.matmul.kernels.variant import Extras, Variant
+from tilewright.matmul.launcher import Launcher, overlaps_launches
+from tilewright.matmul.operands import Operands
+from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.problem import ELEMENT_BYTES, ceil_div
+from tilewright.matmul.planner.resources import (
+    imprecise_products,
+    needs_finish,
+    program_count,
+    step_count,
+)
+
+_FINISH_BLOCK_N = 512
+
+# The fields of a `TensorDescriptor` but its tensor, or None for an operand read through pointers.
+_Window = dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A matmul that lacks only its tensors."""
+
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    windows: tuple[_Window, _Window, _Window]
+    multiply: Launcher | None  # None if the result is empty
+    finish: Launcher | None = None
+    partials_shape: tuple[int, ...] = ()
+
+
+def run_job(job: Job, a: torch.Tensor, b: torch.Tensor, extras: Extras) -> torch.Tensor:
+    out = a.new_empty(job.out_shape, dtype=job.out_dtype)
+    if job.multiply is None:
+        return out
+    device = a.get_device()
+    a_window, b_window, out_window = job.windows
+    inputs = _through(a_window, a), _through(b_window, b)
+    if job.finish is None:
+        job.multiply(device, *inputs, _through(out_window, out), extras)
+    else:
+        partials = a.new_empty(job.partials_shape, dtype=torch.float32)
+        job.multiply(device, *inputs, partials, extras)
+        job.finish(device, partials, out, extras)
+    return out
+
+
+def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
+    problem = operands.problem
+    if 0 in operands.out_shape:
+        return Job(operands.out_shape, operands.out_dtype, (None, None, None), None)
+    windows = _windows(operands, plan)
+    steps = step_count(problem, plan)
+    variant = _variant(operands, plan, gpu, windows, steps)
+    options: dict[str, Any] = {"num_warps": plan.num_warps, "num_stages": plan.num_stages}
+    if problem.batch_invariant:
+        # Whether a multiply and an add are fused may differ from one tile shape to another.
+        options["enable_fp_fusion"] = False
+    if gpu.vendor == "amd":
+        for name in "waves_per_eu", "matrix_instr_nonkdim", "kpack":
+            options[name] = getattr(plan, name)
+    sizes = problem.m, problem.n, problem.k, problem.out_n, problem.experts or problem.batch
+    fixed = operands.strides, *sizes, plan.split_k, steps, plan.group_m, variant
+    multiply = Launcher(matmul_kernel, gpu, program_count(problem, plan, gpu), fixed, **options)
+    if not variant.partial:
+        return Job(operands.out_shape, operands.out_dtype, windows, multiply)
+    rows = problem.batch * problem.m
+    finish = Launcher(
+        finish_kernel,
+        gpu,
+        rows * ceil_div(problem.n, _FINISH_BLOCK_N),
+        (
+            *(rows, problem.n, problem.out_n, problem.experts, plan.split_k),
+            *(_FINISH_BLOCK_N, variant.expert_lanes, variant.activation, overlaps_launches(gpu)),
+        ),
+    )
+    partials_shape = rows, plan.split_k, problem.n
+    return Job(operands.out_shape, operands.out_dtype, windows, multiply, finish, partials_shape)
+
+
+def _variant(
+    operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[_Window, ...], steps: int
+) -> Variant:
+    problem = operands.problem
+    a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
+    mxfp4 = problem.weight_dtype == "mxfp4"
+    clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4
+    return Variant(
+        block_m=plan.block_m,
+        block_n=plan.block_n,
+        block_k=plan.block_k,
+        persistent=plan.persistent,
+        swap_operands=plan.swap_operands,
+        epilogue_subtile=plan.epilogue_subtile,
+        xcd_swizzle=plan.xcd_swizzle,
+        weight_cache_modifier=plan.weight_cache_modifier,
+        expert_lanes=triton.next_power_of_2(problem.experts) if problem.experts else 0,
+        a_descriptor=a_rank,
+        b_descriptor=b_rank,
+        out_descriptor=out_rank,
+        a_k_major=operands.strides.a[2] == 1,
+        b_k_major=operands.strides.b[2] == 1,
+        even_k=clipped_by_tma or steps * plan.block_k * plan.split_k == problem.k,
+        partial=needs_finish(problem, plan),
+        activation=problem.activation or "none",
+        mxfp4=mxfp4,
+        input_precision="tf32" if problem.dtype == "tf32" else "ieee",
+        imprecise_products=imprecise_products(problem, plan, gpu),
+        overlap_launch=overlaps_launches(gpu),
+    )
+
+
+def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]:
+    """TMA moves the weights, and each other matrix whose tiles are aligned boxes."""
+    problem, strides = operands.problem, operands.strides
+    if not plan.tma:
+        return None, None, None
+    batches = problem.experts or problem.batch
+    packing = 2 if problem.weight_dtype == "mxfp4" else 1
+    a = out = None
+    if operands.a_copyable:
+        a = _window((batches, problem.m, problem.k), strides.a, plan.block_m, plan.block_k)
+    b_shape = batches, problem.n, problem.k // packing
+    b = _window(b_shape, strides.b, plan.block_n, plan.block_k // packing)
+    out_bytes = ELEMENT_BYTES[problem.out_dtype]
+    piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
+    boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
+    if boxed and problem.out_n * out_bytes % 16 == 0 and piece * out_bytes >= 16:
+        out_strides = problem.m * problem.out_n if batches > 1 else 0, problem.out_n, 1
+        out = _window((batches, problem.m, problem.out_n), out_strides, plan.block_m, piece)
+    return a, b, out
+
+
+def _window(shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth: int) -> _Window:
+    axes = [1, 2] if strides[2] == 1 else [2, 1]
+    if strides[0]:
+        axes.insert(0, 0)
+    return {
+        "shape": [shape[axis] for axis in axes],
+        "strides": [strides[axis] for axis in axes],
+        "block_shape": [(1, lines, depth)[axis] for axis in axes],
+    }
+
+
+def _through(window: _Window, tensor: torch.Tensor) -> Any:
+    if window is None:
+        return tensor
+    # The constructor takes microseconds to repeat checks that `describe` has made once.
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__.update(window, base=tensor)
+    return descriptor

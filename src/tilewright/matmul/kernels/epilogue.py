@@ -1,0 +1,110 @@
+"""From a tile's sum to memory: scales, bias, activation, row weights, quantisation, scatter."""
+
+import triton
+import triton.language as tl
+
+from tilewright.matmul.kernels.product import source_rows
+
+
+@triton.jit
+def _times_sigmoid(value, gate):
+    return tl.fdiv(value, 1.0 + tl.exp(-gate))
+
+
+@triton.jit
+def _activate(tile, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "gelu":
+        tile = 0.5 * tile * (1.0 + tl.erf(tile * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(x)) / 2 is sigmoid(2 x).
+        tile = _times_sigmoid(tile, 1.5957691216057308 * (tile + 0.044715 * tile * tile * tile))
+    elif ACTIVATION == "swiglu":
+        gate, up = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+        tile = _times_sigmoid(gate, gate) * up
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    return tile
+
+
+@triton.jit
+def finished(tile, extras, rows, live, DTYPE: tl.constexpr, ACTIVATION: tl.constexpr):
+    """The steps that need the whole sum over k."""
+    tile = _activate(tile, ACTIVATION)
+    if extras.row_weights is not None:
+        tile *= tl.load(extras.row_weights + rows, mask=live, other=0.0).to(tl.float32)[:, None]
+    if extras.out_scale is not None:
+        tile *= 1.0 / tl.load(extras.out_scale).to(tl.float32)
+    if DTYPE.is_fp8():
+        # GPUs differ in whether the conversion saturates.
+        LIMIT: tl.constexpr = 57344.0 if DTYPE.is_fp8e5() else 448.0
+        tile = tl.where(tile > LIMIT, LIMIT, tl.where(tile < -LIMIT, -LIMIT, tile))
+    return tile.to(DTYPE)
+
+
+@triton.jit
+def store_rows(out, tile, rows, live, column, width):
+    columns = column + tl.arange(0, tile.shape[1])
+    pointers = (out + rows.to(tl.int64) * width)[:, None] + columns[None, :]
+    tl.store(pointers, tile, mask=live[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
+def _vector(base, strides, batch, lines, live):
+    offsets = batch.to(tl.int64) * strides[0] + lines.to(tl.int64) * strides[1]
+    return tl.load(base + offsets, mask=live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _write_piece(tile, column, out, extras, strides, place, sizes, split, V: tl.constexpr):
+    batch, weight, row, row_end, _ = place
+    m, n, out_n, split_k = sizes
+    rows = row + tl.arange(0, V.block_m)
+    live = rows < row_end
+    columns = column + tl.arange(0, tile.shape[1])
+    if extras.a_scale is not None:
+        sources = source_rows(extras.gather, rows, live)
+        tile *= _vector(extras.a_scale, strides.a_scale, batch, sources, live)[:, None]
+    if extras.b_scale is not None and not V.mxfp4:
+        tile *= _vector(extras.b_scale, strides.b_scale, weight, columns, columns < n)[None, :]
+    if extras.bias is not None:
+        wanted = (columns < n) & (split == 0)
+        tile += _vector(extras.bias, strides.bias, weight, columns, wanted)[None, :]
+
+    if V.partial:
+        slots = (batch.to(tl.int64) * m + rows) * split_k + split
+        store_rows(out, tile, slots, live, column, n)
+    else:
+        ACTIVATION: tl.constexpr = V.activation
+        if ACTIVATION == "swiglu":
+            column = tl.multiple_of(column // 2, tile.shape[1] // 2)
+        if V.out_descriptor == 0:
+            result = finished(tile, extras, rows, live, out.dtype.element_ty, ACTIVATION)
+            targets = batch.to(tl.int64) * m + source_rows(extras.scatter, rows, live)
+            store_rows(out, result, targets, live, column, out_n)
+        else:
+            result = finished(tile, extras, rows, live, out.dtype, ACTIVATION)
+            if V.out_descriptor == 3:
+                out.store([batch, row, column], result[None, :, :])
+            else:
+                out.store([row, column], result)
+
+
+@triton.jit
+def _halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def write_tile(tile, out, extras, strides, place, sizes, split, V: tl.constexpr):
+    """A tile leaves through shared memory. In pieces it needs less, which buys a pipeline stage."""
+    PIECES: tl.constexpr = V.epilogue_subtile
+    if PIECES == 1:
+        pieces = (tile,)
+    elif PIECES == 2:
+        pieces = _halves(tile)
+    else:
+        left, right = _halves(tile)
+        pieces = _halves(left) + _halves(right)
+    for index in tl.static_range(PIECES):
+        column = place[4] + index * (V.block_n // PIECES)
+        _write_piece(pieces[index], column, out, extras, strides, place, sizes, split, V)

@@ -1,0 +1,112 @@
+"""The sum over k for one tile. Both operands are read as [lines, k]: rows of a, columns of b."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def source_rows(gather, rows, live):
+    if gather is not None:
+        rows = tl.load(gather + rows, mask=live, other=0)
+    return rows.to(tl.int64)
+
+
+@triton.jit
+def _pointers(base, strides, batch, lines, DEPTH: tl.constexpr):
+    along_k = tl.arange(0, DEPTH).to(tl.int64) * strides[2]
+    starts = base + batch.to(tl.int64) * strides[0] + lines.to(tl.int64) * strides[1]
+    return starts[:, None] + along_k[None, :]
+
+
+@triton.jit
+def _load(pointers, stride_k, live, at, k, EVEN_K: tl.constexpr, MODIFIER: tl.constexpr):
+    mask = live[:, None]
+    if not EVEN_K:
+        mask = mask & (tl.arange(0, pointers.shape[1]) < k - at)[None, :]
+    pointers += tl.cast(at, tl.int64) * stride_k
+    return tl.load(pointers, mask=mask, other=0.0, cache_modifier=MODIFIER)
+
+
+@triton.jit
+def _copy(descriptor, batch, line, at, RANK: tl.constexpr, K_MAJOR: tl.constexpr):
+    if K_MAJOR:
+        outer, inner = line, at
+    else:
+        outer, inner = at, line
+    if RANK == 3:
+        tile = descriptor.load([batch, outer, inner])
+        tile = tile.reshape(tile.shape[1], tile.shape[2])
+    else:
+        tile = descriptor.load([outer, inner])
+    if not K_MAJOR:
+        tile = tile.T
+    return tile
+
+
+@triton.jit
+def _multiply(left, right, total, V: tl.constexpr):
+    if V.imprecise_products > 0:
+        total = tl.dot(left, right.T, total, max_num_imprecise_acc=V.imprecise_products)
+    else:
+        total = tl.dot(left, right.T, total, input_precision=V.input_precision)
+    return total
+
+
+@triton.jit
+def tile_product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.constexpr):
+    """The fp32 [block_m, block_n] sum over `steps` blocks of k."""
+    batch, weight, row, row_end, column = place
+    PACKING: tl.constexpr = 2 if V.mxfp4 else 1
+    rows = row + tl.arange(0, V.block_m)
+    columns = column + tl.arange(0, V.block_n)
+    if V.a_descriptor == 0:
+        sources = source_rows(extras.gather, rows, rows < row_end)
+        a_pointers = _pointers(a, strides.a, batch, sources, V.block_k)
+    if V.b_descriptor == 0:
+        b_pointers = _pointers(b, strides.b, weight, columns, V.block_k // PACKING)
+    if V.mxfp4:
+        scale_pointers = _pointers(
+            extras.b_scale, strides.b_scale, weight, columns, V.block_k // 32
+        )
+
+    # Hopper's tensor cores take 64 lines on the left but as few as 8 on the right, so a
+    # product with few rows is computed transposed.
+    LEFT: tl.constexpr = V.block_n if V.swap_operands else V.block_m
+    RIGHT: tl.constexpr = V.block_m if V.swap_operands else V.block_n
+    total = tl.zeros((LEFT, RIGHT), tl.float32)
+    for step in range(steps):
+        at = (first_step + step) * V.block_k
+        if V.a_descriptor == 0:
+            a_tile = _load(a_pointers, strides.a[2], rows < row_end, at, k, V.even_k, "")
+        else:
+            a_tile = _copy(a, batch, row, at, V.a_descriptor, V.a_k_major)
+        b_at = (first_step + step) * (V.block_k // PACKING)
+        if V.b_descriptor == 0:
+            b_tile = _load(
+                b_pointers,
+                strides.b[2],
+                columns < n,
+                b_at,
+                k // PACKING,
+                V.even_k,
+                tl.constexpr(V.weight_cache_modifier),
+            )
+        else:
+            b_tile = _copy(b, weight, column, b_at, V.b_descriptor, V.b_k_major)
+        if V.mxfp4:
+            scale_at = (first_step + step) * (V.block_k // 32)
+            scales = _load(
+                scale_pointers, strides.b_scale[2], columns < n, scale_at, k // 32, V.even_k, ""
+            )
+            FORMAT: tl.constexpr = "bf16" if a_tile.dtype == tl.bfloat16 else "fp16"
+            total = tl.dot_scaled(a_tile, None, FORMAT, b_tile.T, scales, "e2m1", total, True)
+        else:
+            if a_tile.dtype.primitive_bitwidth > b_tile.dtype.primitive_bitwidth:
+                b_tile = b_tile.to(a_tile.dtype)
+            if V.swap_operands:
+                total = _multiply(b_tile, a_tile, total, V)
+            else:
+                total = _multiply(a_tile, b_tile, total, V)
+    if V.swap_operands:
+        total = total.T
+    return total

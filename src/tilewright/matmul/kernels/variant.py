@@ -1,0 +1,52 @@
+"""The values that the matmul kernels are given. Triton accepts named tuples, but no dataclass."""
+
+from typing import Any, NamedTuple
+
+
+class Variant(NamedTuple):
+    """What is fixed when the kernel is compiled. Nothing here varies with m but the plan."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    persistent: bool
+    swap_operands: bool
+    epilogue_subtile: int
+    xcd_swizzle: int
+    weight_cache_modifier: str
+    expert_lanes: int  # the number of experts, rounded up to a power of two; 0 if dense
+    a_descriptor: int  # the rank of the TMA descriptor; 0 for a pointer
+    b_descriptor: int
+    out_descriptor: int
+    a_k_major: bool
+    b_k_major: bool
+    even_k: bool  # no step runs past k
+    partial: bool  # `finish_kernel` applies the activation and what follows it
+    activation: str
+    mxfp4: bool
+    input_precision: str
+    imprecise_products: int  # 0 leaves the whole sum to the tensor cores
+    overlap_launch: bool
+
+
+class Extras(NamedTuple):
+    """The optional tensors of a matmul."""
+
+    bias: Any = None
+    a_scale: Any = None
+    b_scale: Any = None
+    out_scale: Any = None
+    rows_per_expert: Any = None
+    gather: Any = None
+    scatter: Any = None
+    row_weights: Any = None
+
+
+class Strides(NamedTuple):
+    """In elements: between batches or experts, between rows of a or columns of b, and along k."""
+
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    bias: tuple[int, ...]
+    a_scale: tuple[int, ...]
+    b_scale: tuple[int, ...]

@@ -1,0 +1,196 @@
+"""Checks the tensors of a matmul, and describes them to the planner and the kernels."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tilewright.errors import UsageError
+from tilewright.matmul.kernels.variant import Extras, Strides
+from tilewright.matmul.planner.problem import MXFP4_GROUP, Problem
+
+DTYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8",
+    torch.float8_e5m2: "fp8",
+}
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
+
+
+class Options(NamedTuple):
+    """The arguments of a matmul that are not tensors. A tuple, since it is hashed at each call."""
+
+    activation: str | None = None
+    out_dtype: torch.dtype | None = None
+    max_num_imprecise_acc: int = 128
+    batch_invariant: bool = False
+
+
+@dataclass(frozen=True)
+class Operands:
+    problem: Problem
+    strides: Strides
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    a_copyable: bool  # by TMA
+
+
+def result_type(
+    a: torch.Tensor, b: torch.Tensor, extras: Extras, options: Options
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The result's shape and dtype. Sizes may be symbolic."""
+    m = a.shape[-2] if extras.gather is None else extras.gather.shape[0]
+    n = b.shape[-1] // 2 if options.activation == "swiglu" else b.shape[-1]
+    batch = () if extras.rows_per_expert is not None else a.shape[:-2] or b.shape[:-2]
+    return (*batch, m, n), options.out_dtype or (a.dtype if a.dtype in FLOATS else torch.bfloat16)
+
+
+def wants_tf32(a: torch.Tensor) -> bool:
+    """Follows the setting that torch's own matmul follows."""
+    return a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def describe(
+    a: torch.Tensor, b: torch.Tensor, extras: Extras, options: Options, tf32: bool
+) -> Operands:
+    """`a` and `b` have two or three dimensions, and the same batch if both have one."""
+    for name, tensor in ("b", b), *zip(Extras._fields, extras, strict=True):
+        require_device(name, tensor, "a", a)
+    dtype, weight_dtype = _dtype_names(a, b, tf32)
+    mxfp4 = weight_dtype == "mxfp4"
+    k, n = a.shape[-1], b.shape[-1]
+    if b.shape[-2] * (2 if mxfp4 else 1) != k:
+        packed = ", of two mxfp4 values each" if mxfp4 else ""
+        raise UsageError(f"`a` has {k} columns, but `b` has {b.shape[-2]} rows{packed}")
+    m = _count_rows(a, b, extras)
+    out_shape, out_dtype = result_type(a, b, extras, options)
+    require_dtype("out_dtype", out_dtype, tuple(DTYPE_NAMES))
+    if extras.out_scale is not None:
+        require_dtype("out_scale", extras.out_scale.dtype, FLOATS)
+        if extras.out_scale.numel() != 1:
+            raise UsageError(f"`out_scale` must be one number, not {list(extras.out_scale.shape)}")
+    strides = Strides(
+        a=_strides(a.mT),
+        b=_strides(b),
+        bias=_bias_strides(extras.bias, b),
+        a_scale=_scale_strides("a_scale", extras.a_scale, (*a.shape[:-1], 1), -2),
+        b_scale=_mxfp4_scale_strides(extras.b_scale, b)
+        if mxfp4
+        else _scale_strides("b_scale", extras.b_scale, (*b.shape[:-2], 1, n), -1),
+    )
+    problem = Problem(
+        m=m,
+        n=n,
+        k=k,
+        batch=out_shape[0] if len(out_shape) == 3 else 1,
+        dtype=dtype,
+        weight_dtype=weight_dtype,
+        out_dtype=DTYPE_NAMES[out_dtype],
+        activation=options.activation,
+        max_num_imprecise_acc=options.max_num_imprecise_acc,
+        experts=0 if extras.rows_per_expert is None else b.shape[0],
+        gather=extras.gather is not None,
+        scatter=extras.scatter is not None,
+        batch_invariant=options.batch_invariant,
+        aligned=_copyable(b, strides.b),
+        k_major=strides.a[2] == strides.b[2] == 1,
+    )
+    # An expert's rows may start anywhere, which TMA allows only on an outer dimension.
+    a_copyable = _copyable(a, strides.a) and (strides.a[2] == 1 or not problem.experts)
+    return Operands(problem, strides, out_shape, out_dtype, a_copyable and not problem.gather)
+
+
+def require_device(name: str, tensor: torch.Tensor | None, other: str, like: torch.Tensor) -> None:
+    if tensor is not None and tensor.device != like.device:
+        raise UsageError(f"`{name}` is on {tensor.device}, but `{other}` is on {like.device}")
+
+
+def require_dtype(name: str, dtype: object, choices: tuple[torch.dtype, ...]) -> None:
+    if dtype not in choices:
+        raise UsageError(f"`{name}` must be one of {', '.join(map(str, choices))}, not {dtype}")
+
+
+def _dtype_names(a: torch.Tensor, b: torch.Tensor, tf32: bool) -> tuple[str, str]:
+    require_dtype("a", a.dtype, tuple(DTYPE_NAMES))
+    dtype = DTYPE_NAMES[a.dtype]
+    weight_dtype = "mxfp4" if b.dtype == torch.uint8 else DTYPE_NAMES.get(b.dtype, "")
+    if weight_dtype != dtype and not (a.itemsize == 2 and weight_dtype in ("fp8", "mxfp4")):
+        raise UsageError(
+            f"`b` is {b.dtype}, but `a` is {a.dtype}: they must match, "
+            "unless `a` has 16 bits and `b` is fp8 or mxfp4"
+        )
+    return ("tf32", "tf32") if tf32 else (dtype, weight_dtype)
+
+
+def _count_rows(a: torch.Tensor, b: torch.Tensor, extras: Extras) -> int:
+    if extras.rows_per_expert is not None and b.shape[0] == 0:
+        raise UsageError("with `rows_per_expert`, `b` must hold at least one expert")
+    m = a.shape[-2] if extras.gather is None else extras.gather.numel()
+    for name, length, dtypes in (
+        ("rows_per_expert", b.shape[0], INDICES),
+        ("gather", m, INDICES),
+        ("scatter", m, INDICES),
+        ("row_weights", m, FLOATS),
+    ):
+        vector = getattr(extras, name)
+        if vector is None:
+            continue
+        require_dtype(name, vector.dtype, dtypes)
+        if vector.shape != (length,):
+            raise UsageError(f"`{name}` must have shape [{length}], not {list(vector.shape)}")
+        if not vector.is_contiguous():
+            raise UsageError(f"`{name}` must be contiguous")
+    return m
+
+
+def _strides(matrix: torch.Tensor) -> tuple[int, ...]:
+    """Of a [k, lines] matrix or a batch of them."""
+    batch_stride = matrix.stride(0) if matrix.dim() == 3 and matrix.shape[0] > 1 else 0
+    return batch_stride, matrix.stride(-1), matrix.stride(-2)
+
+
+def _copyable(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+    batch, line, along_k = strides
+    outer = line if along_k == 1 else along_k
+    starts = tensor.data_ptr(), batch * tensor.itemsize, outer * tensor.itemsize
+    boxed = 1 in (line, along_k) and outer > 0 and tensor.numel() > 0
+    return boxed and all(start % 16 == 0 for start in starts)
+
+
+def _bias_strides(bias: torch.Tensor | None, b: torch.Tensor) -> tuple[int, ...]:
+    if bias is None:
+        return 0, 0
+    require_dtype("bias", bias.dtype, FLOATS)
+    shapes = sorted({(b.shape[-1],), (*b.shape[:-2], b.shape[-1])}, key=len)
+    if bias.shape not in shapes:
+        choices = " or ".join(str(list(shape)) for shape in shapes)
+        raise UsageError(f"`bias` must have shape {choices}, not {list(bias.shape)}")
+    return bias.stride(0) if bias.dim() == 2 else 0, bias.stride(-1)
+
+
+def _scale_strides(
+    name: str, scale: torch.Tensor | None, shape: tuple[int, ...], axis: int
+) -> tuple[int, ...]:
+    if scale is None:
+        return 0, 0
+    require_dtype(name, scale.dtype, FLOATS)
+    try:
+        full = scale.expand(shape)
+    except RuntimeError:
+        raise UsageError(
+            f"`{name}` has shape {list(scale.shape)}, which does not broadcast to {list(shape)}"
+        ) from None
+    return full.stride(0) if len(shape) == 3 else 0, full.stride(axis) if scale.numel() > 1 else 0
+
+
+def _mxfp4_scale_strides(scale: torch.Tensor | None, b: torch.Tensor) -> tuple[int, ...]:
+    shape = (*b.shape[:-2], b.shape[-2] * 2 // MXFP4_GROUP, b.shape[-1])
+    if scale is None or scale.dtype != torch.uint8 or scale.shape != shape:
+        given = None if scale is None else f"{scale.dtype} of shape {list(scale.shape)}"
+        raise UsageError(
+            f"`b` is mxfp4, so `b_scale` must be e8m0 or uint8 of shape {list(shape)}, not {given}"
+        )
+    return _strides(scale)

@@ -1,0 +1,103 @@
+"""Why a plan cannot run a problem on a GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.hardware import KIB, Gpu
+from tilewright.matmul.planner import resources
+from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.problem import Problem
+
+_AMD_ONLY = (
+    "xcd_swizzle",
+    "weight_cache_modifier",
+    "waves_per_eu",
+    "matrix_instr_nonkdim",
+    "kpack",
+)
+
+
+@dataclass(frozen=True)
+class Objection:
+    fields: tuple[str, ...]  # those of the plan that are to blame
+    reason: str
+
+
+def objection_to(problem: Problem, plan: Plan, gpu: Gpu) -> Objection | None:
+    for rules in _contradictions, _missing_features, _invariance, _excesses:
+        for objection in rules(problem, plan, gpu):
+            return objection
+    return None
+
+
+def _contradictions(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
+    if plan.fused_scatter and not problem.scatter:
+        yield Objection(("fused_scatter",), "the matmul has no scatter")
+    if plan.fused_scatter and plan.split_k > 1:
+        yield Objection(
+            ("fused_scatter", "split_k"), "rows can be scattered only once their splits are added"
+        )
+    if plan.idle_sms and not plan.persistent:
+        yield Objection(("idle_sms", "persistent"), "only a persistent kernel chooses its SMs")
+    if plan.weight_cache_modifier and plan.tma:
+        yield Objection(("weight_cache_modifier", "tma"), "TMA takes no cache modifier")
+    if plan.block_n // plan.epilogue_subtile < 16:
+        yield Objection(("block_n", "epilogue_subtile"), "a piece needs at least 16 columns")
+    if plan.block_k < 32 and (problem.dtype == "fp8" or problem.weight_dtype == "mxfp4"):
+        yield Objection(("block_k",), f"{problem.weight_dtype} is multiplied 32 deep")
+    if plan.swap_operands and problem.weight_dtype == "mxfp4":
+        yield Objection(("swap_operands",), "Triton orders the operands of mxfp4 by itself")
+    if plan.matrix_instr_nonkdim > min(plan.block_m, plan.block_n):
+        yield Objection(
+            ("matrix_instr_nonkdim", "block_m", "block_n"), "the instruction is wider than the tile"
+        )
+
+
+def _missing_features(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
+    if plan.tma and not resources.has_tma(gpu):
+        yield Objection(("tma",), f"{gpu.name} has no TMA")
+    if plan.tma and not problem.aligned:
+        yield Objection(("tma",), "TMA needs contiguous weights, aligned to 16 bytes")
+    if plan.kpack > 1 and gpu.arch == "gfx950":
+        yield Objection(("kpack",), "gfx950's instructions already read 16 bytes")
+    if gpu.vendor != "amd":
+        for name in _AMD_ONLY:
+            if getattr(plan, name) != getattr(Plan, name):
+                yield Objection((name,), f"it is for AMD GPUs, and {gpu.name} is not one")
+
+
+def _invariance(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
+    """Tiles may vary with m as long as they add the same products in the same order."""
+    if not problem.batch_invariant:
+        return
+    if plan.split_k > 1:
+        yield Objection(("split_k",), "batch-invariant mode adds along k in one order")
+    if resources.has_warpgroup_mma(problem, gpu) and not resources.uses_warpgroup_mma(
+        problem, plan, gpu
+    ):
+        yield Objection(
+            ("block_m", "block_n", "num_warps", "swap_operands"),
+            "batch-invariant mode keeps to one instruction, which needs 4 warps and 64 lines",
+        )
+    if resources.imprecise_products(problem, plan, gpu) > plan.block_k:
+        yield Objection(("block_k",), "batch-invariant mode rounds fp8 sums at fixed places")
+
+
+def _excesses(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
+    if plan.idle_sms >= gpu.sm_count:
+        yield Objection(("idle_sms",), f"{gpu.name} has only {gpu.sm_count} SMs")
+    needed = resources.shared_bytes(problem, plan, gpu)
+    if needed > gpu.shared_bytes_per_block:
+        yield Objection(
+            ("block_m", "block_n", "block_k", "num_stages", "persistent", "epilogue_subtile"),
+            f"it needs {needed / KIB:.0f} KiB of shared memory, "
+            f"and {gpu.name} has {gpu.shared_bytes_per_block // KIB}",
+        )
+    needed, limit = resources.registers(problem, plan, gpu), resources.register_limit(plan, gpu)
+    if needed > limit:
+        yield Objection(
+            ("block_m", "block_n", "num_warps"),
+            f"it needs about {needed} registers a thread, and would spill above {limit}",
+        )
+    if resources.program_count(problem, plan, gpu) > gpu.max_grid[0]:
+        yield Objection(("block_m", "block_n", "split_k"), "it needs too many programs")

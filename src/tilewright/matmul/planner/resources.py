@@ -1,0 +1,122 @@
+"""What a plan takes of a GPU: shared memory, registers and programs."""
+
+from tilewright.hardware import KIB, Gpu
+from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.problem import ELEMENT_BYTES, MXFP4_GROUP, Problem, ceil_div
+
+_BOOKKEEPING_BYTES = 2 * KIB  # barriers, and the scratch of reductions
+_ADDRESS_REGISTERS = 40
+WARPGROUP_LINES = 64
+
+
+def has_tma(gpu: Gpu) -> bool:
+    return gpu.vendor == "nvidia" and gpu.capability >= (9, 0)
+
+
+def has_warpgroup_mma(problem: Problem, gpu: Gpu) -> bool:
+    """Hopper's and datacentre Blackwell's instructions, which read shared memory directly."""
+    return gpu.vendor == "nvidia" and gpu.capability[0] in (9, 10) and problem.dtype != "fp32"
+
+
+def sides(problem: Problem, plan: Plan) -> tuple[int, int]:
+    """The lines of the instruction's left and right operands. Triton swaps mxfp4 by itself."""
+    if plan.swap_operands or problem.weight_dtype == "mxfp4":
+        return plan.block_n, plan.block_m
+    return plan.block_m, plan.block_n
+
+
+def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
+    fills_a_group = plan.num_warps >= 4 and sides(problem, plan)[0] >= WARPGROUP_LINES
+    return fills_a_group and has_warpgroup_mma(problem, gpu)
+
+
+def needs_finish(problem: Problem, plan: Plan) -> bool:
+    """Whether the kernel leaves fp32 sums for a second one."""
+    return plan.split_k > 1 or (problem.scatter and not plan.fused_scatter)
+
+
+def step_count(problem: Problem, plan: Plan) -> int:
+    """The blocks of k that each split sums. The kernel needs at least one, if only of padding."""
+    return max(1, ceil_div(problem.k, plan.block_k * plan.split_k))
+
+
+def promotes_sums(problem: Problem, gpu: Gpu) -> bool:
+    """Hopper sums fp8 products in a short accumulator, which must then be emptied into fp32."""
+    limited = problem.max_num_imprecise_acc < problem.k
+    return problem.dtype == "fp8" and gpu.arch == "sm_90" and limited
+
+
+def imprecise_products(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """How many products go into the short accumulator at a time; 0 for no limit."""
+    if not promotes_sums(problem, gpu):
+        return 0
+    limit = 1 << problem.max_num_imprecise_acc.bit_length() - 1
+    return min(limit, 128 if problem.batch_invariant else plan.block_k)
+
+
+def stage_bytes(problem: Problem, plan: Plan) -> float:
+    """What a program loads for one block of k."""
+    weight_bytes = ELEMENT_BYTES[problem.weight_dtype]
+    if problem.weight_dtype == "mxfp4":
+        weight_bytes += 1 / MXFP4_GROUP
+    return plan.block_k * (
+        plan.block_m * ELEMENT_BYTES[problem.dtype] + plan.block_n * weight_bytes
+    )
+
+
+def shared_bytes(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """An upper bound on what Triton allocates."""
+    element_bytes = ELEMENT_BYTES[problem.dtype]
+    warpgroup = uses_warpgroup_mma(problem, plan, gpu)
+    # Elsewhere the oldest stage is already in registers, and needs no buffer.
+    buffers = plan.num_stages if warpgroup or gpu.arch == "gfx950" else max(1, plan.num_stages - 1)
+    pipeline = buffers * stage_bytes(problem, plan)
+    # An operand that must be widened, or transposed when it is not 16 bits, is staged once more.
+    if problem.weight_dtype != problem.dtype:
+        pipeline += plan.block_n * plan.block_k * element_bytes
+    elif warpgroup and element_bytes != 2 and not problem.k_major:
+        pipeline += stage_bytes(problem, plan)
+
+    piece = plan.block_m * plan.block_n / plan.epilogue_subtile
+    if needs_finish(problem, plan) or (plan.swap_operands and problem.activation == "swiglu"):
+        epilogue = piece * 4
+    else:
+        epilogue = piece * ELEMENT_BYTES[problem.out_dtype] / (1 + (problem.activation == "swiglu"))
+    if gpu.vendor == "amd":
+        epilogue = min(epilogue, gpu.shared_bytes_per_block / 2)  # it goes through in rounds
+    total = pipeline + epilogue if plan.persistent else max(pipeline, epilogue)
+    return int(total) + _BOOKKEEPING_BYTES
+
+
+def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """An estimate for each thread: the accumulators, and the pointers of what TMA does not load."""
+    threads = plan.num_warps * gpu.warp_size
+    values = plan.block_m * plan.block_n * (2 if promotes_sums(problem, gpu) else 1)
+    if not problem.aligned:
+        values += (plan.block_m + plan.block_n) * plan.block_k
+    return values // threads + _ADDRESS_REGISTERS
+
+
+def register_limit(plan: Plan, gpu: Gpu) -> int:
+    per_thread = 255 if gpu.vendor == "nvidia" else 512
+    return min(per_thread, gpu.registers_per_sm // (plan.num_warps * gpu.warp_size))
+
+
+def programs_per_sm(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """How many programs can be resident together."""
+    if plan.persistent:
+        return 1
+    threads = plan.num_warps * gpu.warp_size
+    by_shared = gpu.shared_bytes_per_sm // shared_bytes(problem, plan, gpu)
+    by_registers = gpu.registers_per_sm // (threads * registers(problem, plan, gpu))
+    return max(1, min(by_shared, by_registers, gpu.max_threads_per_sm // threads))
+
+
+def program_count(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """The grid. With experts it covers the worst routing, and spare programs leave at once."""
+    row_tiles = ceil_div(problem.m, plan.block_m)
+    if problem.experts:
+        busy = min(problem.experts, problem.m)
+        row_tiles = busy + (problem.m - busy) // plan.block_m
+    tiles = problem.batch * row_tiles * ceil_div(problem.n, plan.block_n) * plan.split_k
+    return min(tiles, gpu.sm_count - plan.idle_sms) if plan.persistent else tiles

@@ -1,0 +1,82 @@
+"""The tile shapes that the planner chooses among.
+
+The list is short on purpose: each entry, and each split one again, is a kernel to compile. With the
+kernel that adds splits up, a dense 16-bit layer needs at most 12 over all values of m.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.hardware import Gpu
+from tilewright.matmul.planner.problem import Problem
+from tilewright.matmul.planner.resources import has_warpgroup_mma, promotes_sums
+
+
+@dataclass(frozen=True)
+class Tile:
+    block_m: int
+    block_n: int
+    depth_bytes: int  # of a row of `a`, in one block of k
+    num_warps: int
+    num_stages: int  # fewer are used where shared memory is short
+    persistent: bool = False
+    splittable: bool = False
+
+
+# Each fills an SM's shared memory, since a narrow tile is limited by its bytes in flight.
+_WARPGROUP = (
+    Tile(16, 64, 512, 4, 5, splittable=True),
+    Tile(32, 64, 512, 4, 4),
+    Tile(64, 32, 512, 4, 4),
+    Tile(64, 64, 256, 4, 6, splittable=True),
+    Tile(64, 128, 128, 4, 8),
+    Tile(128, 128, 128, 4, 6, splittable=True),
+    Tile(128, 128, 128, 4, 5, persistent=True),
+    Tile(128, 256, 128, 8, 4, persistent=True),
+)
+# Experts give many short tiles. Two programs on an SM hide each other's start and end.
+_WARPGROUP_RAGGED = (
+    Tile(16, 64, 512, 4, 5, splittable=True),
+    Tile(16, 64, 256, 4, 4),
+    Tile(32, 128, 128, 4, 5),
+    Tile(64, 128, 128, 4, 4),
+    Tile(128, 128, 128, 8, 3),
+    Tile(128, 256, 128, 8, 4),
+    Tile(128, 256, 128, 8, 4, persistent=True),
+)
+# Emptying the short accumulator stalls the tensor cores: take long steps, or share the SM.
+_PROMOTED_FP8 = (
+    Tile(16, 64, 256, 4, 5, splittable=True),
+    Tile(32, 64, 256, 4, 4, splittable=True),
+    Tile(64, 64, 256, 4, 3, splittable=True),
+    Tile(64, 128, 128, 4, 4),
+    Tile(64, 128, 256, 4, 4),
+    Tile(128, 128, 256, 8, 3, persistent=True),
+)
+# Decoding takes more instructions than multiplying, so many warps must be resident.
+_MXFP4 = (
+    Tile(16, 32, 256, 2, 3, splittable=True),
+    Tile(32, 64, 256, 4, 3, splittable=True),
+    Tile(64, 64, 128, 4, 3),
+    Tile(128, 128, 128, 8, 4),
+)
+# Operands pass through registers: older and consumer GPUs, AMD, fp32, and unaligned weights.
+_THROUGH_REGISTERS = (
+    Tile(16, 64, 256, 4, 4, splittable=True),
+    Tile(32, 64, 256, 4, 4, splittable=True),
+    Tile(64, 64, 128, 4, 4, splittable=True),
+    Tile(64, 128, 128, 4, 4),
+    Tile(128, 128, 128, 8, 4),
+    Tile(128, 256, 128, 8, 3),
+)
+
+
+def tiles_for(problem: Problem, gpu: Gpu) -> tuple[Tile, ...]:
+    if problem.weight_dtype == "mxfp4":
+        return _MXFP4
+    if problem.dtype == "fp32" or not problem.aligned:
+        return _THROUGH_REGISTERS[:-1]  # the widest would spill
+    if not has_warpgroup_mma(problem, gpu):
+        return _THROUGH_REGISTERS
+    if promotes_sums(problem, gpu):
+        return _PROMOTED_FP8
+    return _WARPGROUP_RAGGED if problem.experts else _WARPGROUP

@@ -1,0 +1,27 @@
+"""Plans and runs one matmul, below autograd."""
+
+import torch
+
+from tilewright.hardware import Gpu
+from tilewright.matmul.job import Job, prepare_job, run_job
+from tilewright.matmul.kernels.variant import Extras
+from tilewright.matmul.launcher import Prepared, signature
+from tilewright.matmul.operands import Options, describe, wants_tf32
+from tilewright.matmul.planner.choose import decide
+from tilewright.matmul.planner.constraints import Constraints
+
+_jobs: Prepared[Job] = Prepared()
+
+
+def run_matmul(
+    a: torch.Tensor, b: torch.Tensor, extras: Extras, options: Options, constraints: Constraints
+) -> torch.Tensor:
+    tf32 = wants_tf32(a)
+
+    def prepare(gpu: Gpu) -> Job:
+        operands = describe(a, b, extras, options, tf32)
+        return prepare_job(operands, decide(operands.problem, gpu, dict(constraints)).plan, gpu)
+
+    others = [None if tensor is None else signature(tensor) for tensor in extras]
+    key = signature(a), signature(b), *others, options, constraints, tf32
+    return run_job(_jobs.find(key, a.get_device(), prepare), a, b, extras)

@@ -1,0 +1,105 @@
+"""Gradients against autograd on the oracle, eagerly and under torch.compile."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.matmul.oracle import activate, assert_close, layer, ragged_product, randn, route
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+fp32 = partial(randn, dtype=torch.float32)
+
+
+def assert_same_gradients(function, oracle, *inputs, tolerance=1e-4):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    result, expected = function(*inputs), oracle(*inputs)
+    assert_close(result, expected, tolerance)
+    grad = torch.randn_like(result)
+    ours = torch.autograd.grad(result, inputs, grad)
+    for got, wanted in zip(ours, torch.autograd.grad(expected, inputs, grad.double()), strict=True):
+        assert_close(got, wanted, tolerance)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_dense(activation, batch):
+    assert_same_gradients(
+        lambda a, b, bias: tw.matmul(a, b, bias=bias, activation=activation),
+        lambda a, b, bias: activate(a.double() @ b.double() + bias, activation),
+        *(fp32(2, 16, 32), fp32(*batch, 32, 64) / 4, fp32(64)),
+    )
+
+
+def test_ragged_with_gather_and_weighted_scatter():
+    counts = [5, 0, 43]
+    gather, scatter = torch.randint(9, (48,), device="cuda"), torch.randperm(48, device="cuda")
+    indices = {"rows_per_expert": gather.new_tensor(counts), "gather": gather, "scatter": scatter}
+
+    def oracle(a, b, bias, weights):
+        rows = activate(ragged_product(a[gather], b, counts, bias), "gelu") * weights[:, None]
+        return rows[scatter.argsort()]
+
+    assert_same_gradients(
+        lambda a, b, bias, weights: tw.matmul(
+            a, b, bias=bias, activation="gelu", row_weights=weights, **indices
+        ),
+        oracle,
+        *(fp32(9, 32), fp32(3, 32, 64) / 4, fp32(3, 64), fp32(48)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("renormalize", "dtype", "tolerance"),
+    [(False, torch.float32, 1e-4), (True, torch.bfloat16, 3e-2)],
+)
+def test_moe(renormalize, dtype, tolerance):
+    random = partial(randn, dtype=dtype)
+    assert_same_gradients(
+        lambda x, up, down, logits: tw.moe(
+            x, up, down, logits=logits, top_k=2, renormalize=renormalize
+        ),
+        lambda x, up, down, logits: layer(x, up, down, *route(logits, 2, renormalize)),
+        *(random(160, 32), (random(3, 64, 32) / 4).mT, random(3, 32, 32), random(160, 3)),
+        tolerance=tolerance,
+    )
+
+
+def test_dropped_slots_give_no_gradient():
+    ids = torch.randint(-1, 4, (24, 2), device="cuda")
+    assert_same_gradients(
+        lambda x, up, down, weights: tw.moe(x, up, down, expert_ids=ids, expert_weights=weights),
+        lambda x, up, down, weights: layer(x, up, down, ids, weights),
+        *(fp32(24, 32), (fp32(3, 64, 32) / 4).mT, fp32(3, 32, 32), fp32(24, 2)),
+    )
+
+
+def test_compile_traces_one_graph_with_its_backward():
+    def model(x, w, up, down):
+        hidden = tw.matmul(x, w, plan={"split_k": 1})
+        return tw.moe(hidden, up, down, logits=hidden[:, :3], top_k=2)
+
+    def oracle(x, w, up, down):
+        hidden = x.double() @ w.double()
+        return layer(hidden, up, down, *route(hidden[:, :3], 2))
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    weights = fp32(32, 32) / 4, (fp32(3, 64, 32) / 4).mT, fp32(3, 32, 32)
+    assert_same_gradients(compiled, oracle, fp32(24, 32), *weights)
+
+
+def test_a_scope_constrains_the_forward_pass_only():
+    a, b = fp32(16, 32).requires_grad_(), fp32(32, 64)
+    with tw.constrain(fused_scatter=True):  # which a matmul with no scatter refuses
+        tw.matmul(a, b, scatter=torch.arange(16, device="cuda")).sum().backward()
+        with pytest.raises(tw.UsageError, match="fused_scatter=True cannot apply"):
+            tw.matmul(a, b)
+    assert_close(a.grad, b.double().sum(1).expand(16, 32))
+
+
+def test_quantised_matmuls_refuse_backward():
+    a, b = randn(16, 32).requires_grad_(), randn(64, 32, dtype=torch.float8_e4m3fn).T
+    with pytest.raises(tw.UnsupportedError, match="has no backward"):
+        tw.matmul(a, b).sum().backward()
