@@ -171,6 +171,14 @@ def test_long_sums_of_losses_and_gradients_are_rounded_once(dtype):
         assert torch.equal(op(x), op(x.float()).to(dtype))
 
 
+def test_a_float64_softmax_keeps_the_small_terms_of_a_long_row():
+    x = torch.full((2**16,), -37.0, dtype=torch.float64, device="cuda")
+    x[0] = 0
+    others = x[1:].exp().sum().item()
+    assert 1 - x.softmax(0)[0].item() == pytest.approx(others, rel=1e-3, abs=0)
+    assert -x.log_softmax(0)[0].item() == pytest.approx(others, rel=1e-3, abs=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
 def test_histogram(dtype):
     counts = torch.histc(torch.tensor([1, 3, 3], dtype=dtype, device="cuda"), bins=4, min=0, max=3)
