@@ -116,6 +116,13 @@ bool Launch::scan() {
 }
 
 void Launch::examine() {
+  if (contested_ && race_may_steer_ && workers_.size() > 1 && !stopped) {
+    // Which bytes the threads touched depended on their timing.
+    for (Storage& storage : storages)
+      if (storage.footprint)
+        storage.footprint = std::make_unique<Storage::Footprint>(storage.size_bytes);
+    run_pass(Pass::footprints);
+  }
   for (int64_t runs = kFirstWindowRuns; contested_ && !stopped && move_windows(runs);
        runs = std::min(4 * runs, kMaxWindowRuns)) {
     history = std::make_unique<History>();
@@ -151,7 +158,8 @@ bool Launch::move_windows(int64_t runs) {
 }
 
 void Launch::run_pass(Pass which) {
-  if (which != Pass::footprints) {
+  const bool first = workers_.empty();
+  if (!first) {
     undo();
     std::erase_if(faults, [](const auto& entry) {
       return !is_race(entry.second.reason) && entry.second.reason != Reason::volatile_poll;
@@ -162,7 +170,7 @@ void Launch::run_pass(Pass which) {
   }
   pass = which;
   done = next_position_ = 0;
-  workers_.assign(which == Pass::footprints && !cooperative ? settings.threads : 1, {});
+  workers_.assign(first && !cooperative ? settings.threads : 1, {});
   if (cooperative) return take_turns();
   std::vector<std::jthread> helpers;
   for (size_t worker = 1; worker < workers_.size(); worker++)

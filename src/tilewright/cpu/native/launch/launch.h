@@ -34,7 +34,7 @@ struct Tensor {
 };
 
 enum class Pass {
-  footprints,  // on all threads: does any byte have two programs?
+  footprints,  // on all threads at first: does any byte have two programs?
   history,     // if so: which accesses to those bytes are unordered?
   racy_reads,  // if reads are among them: are their values used?
 };

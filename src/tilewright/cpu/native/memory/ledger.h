@@ -40,6 +40,7 @@ class Allocation {
     return maybe_marked_ && marks_.marked.any(begin, end);
   }
   bool has_marks();
+  bool may_have_marks() const { return maybe_marked_; }  // without looking
   void note_store(int32_t origin) { marks_.last_store = origin; }
 
   // For use between passes of a launch, with the ledger's lock held.

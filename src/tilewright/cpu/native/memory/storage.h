@@ -30,6 +30,12 @@ class Storage {
   }
   bool changes() const { return uses & (kWrites | kUpdates); }
 
+  // Whether each access must be recorded, for races, barriers or `undo`.
+  bool needs_watching() const {
+    return saved_blocks_ || uses & kWrites || (uses & kUpdates && uses & kReads);
+  }
+  bool has_marks() const { return allocation_ && allocation_->may_have_marks(); }
+
   // From now on `before_write` keeps the old bytes, so that `undo` can bring them back.
   void keep_old_bytes();
   void before_write(int64_t begin, int64_t end) {

@@ -4,6 +4,7 @@
 #include "launch/launch.h"
 #include "vm/monitors.h"
 #include "vm/ops.h"
+#include "vm/scattered.h"
 
 namespace tw {
 namespace {
@@ -31,7 +32,8 @@ Value decode(Plane packed, DType type, const Shape& shape) {
 // Handles an access that is only checked. One fault for each site of a program is enough there.
 bool check_address_only(Program& p, const Instr& in, Touch touch) {
   if (!(in.flags & kAddressOnly)) return false;
-  if (!Access::corners_suffice(p, in) && !p.has_reported(in.site)) Access(p, in, touch, false);
+  if (!Access::corners_suffice(p, in) && !Scattered(p, in) && !p.has_reported(in.site))
+    Access(p, in, touch, false);
   return true;
 }
 
@@ -43,6 +45,12 @@ void excuse_non_finite(Program& p, Access& access, const Value& loaded) {
   for (const Run& run : access.runs)
     for (int64_t i = 0, lane = run.lane; i < run.count; i++, lane += access.lane_step)
       if (classes.as<uint32_t>()[lane]) access.suspect(lane) |= bit;
+}
+
+// What a load gives the lanes that its mask turns off.
+const Value& filler(const Program& p, const Instr& in) {
+  static const Value zero;
+  return in.operands.size() > 2 ? p.operand(in, 2) : zero;
 }
 
 // The taint of the lanes that the mask turns off.
@@ -76,14 +84,31 @@ Plane fetch(const Access& access, const Value& other) {
   return packed;
 }
 
+bool load_scattered(Program& p, const Instr& in) {
+  const Scattered scattered(p, in);
+  if (!scattered) return false;
+  const Shape& shape = p.shape(in);
+  const DType type = DType(in.params[0]);
+  Plane packed(shape, memory_bytes(type));
+  if (scattered.live)
+    memcpy(packed.as(), encode(filler(p, in), type, shape).as(), shape.lanes * packed.width);
+  with_width(packed.width, [&](auto lane) {
+    scattered.each_lane([to = packed.as<decltype(lane)>()](int64_t i, const char* memory) {
+      memcpy(to + i, memory, sizeof lane);
+    });
+  });
+  Value& out = p.emplace(in, [&] { return decode(std::move(packed), type, shape); });
+  if (scattered.live) out.taint = filler_taint(p, in, shape);
+  return true;
+}
+
 void load(Program& p, const Instr& in) {
-  if (check_address_only(p, in, Touch::read)) return;
+  if (check_address_only(p, in, Touch::read) || load_scattered(p, in)) return;
   if (in.flags & kAtomic) p.launch.wait_for_turn(p.worker);
   Access access(p, in, Touch::read, false);
   const Shape& shape = access.shape;
   const bool whole = access.covered == shape.lanes;
-  const Value zero;
-  Plane packed = fetch(access, in.operands.size() > 2 ? p.operand(in, 2) : zero);
+  Plane packed = fetch(access, filler(p, in));
   read_marks(p, in, access);
   if (const Region* only = p.operand(in, 0).region;
       !only || only->storage->changes() || in.flags & kAcquire) {
@@ -165,9 +190,31 @@ void watch_atomic_finite(Program& p, const Instr& in, const Access& access, cons
   p.use(all_bits(now.taint, shape), in, Sink::store);
 }
 
+// For a histogram and its like, in a type that needs no conversion.
+bool update_scattered(Program& p, const Instr& in) {
+  const DType type = DType(in.params[0]);
+  if (!in.kernel || type != lane_type(type) || p.operand(in, 2).taint || p.launch.history)
+    return false;
+  const Scattered scattered(p, in);
+  if (!scattered) return false;
+  p.launch.wait_for_turn(p.worker);
+  const Shape& shape = p.shape(in);
+  const Plane values = to_lanes(p.operand(in, 2), type, shape, shape.dims);
+  Plane old = Plane::zeros(shape, values.width);
+  with_width(old.width, [&](auto lane) {
+    scattered.each_lane([&](int64_t i, char* memory) {
+      const void* inputs[] = {memcpy(old.as() + i * sizeof lane, memory, sizeof lane),
+                              values.as() + i * sizeof lane};
+      in.kernel(memory, inputs, 1);
+    });
+  });
+  p.emplace(in, [&] { return from_lanes(std::move(old), type); });
+  return true;
+}
+
 // The operands after the mask are the value and, for a compare-and-swap, what is expected.
 void atomic(Program& p, const Instr& in) {
-  if (check_address_only(p, in, Touch::update)) return;
+  if (check_address_only(p, in, Touch::update) || update_scattered(p, in)) return;
   Plane stored = use_stored(p, in, 2);
   const Shape& shape = p.operand_shape(in, 0);
   if (in.operands.size() > 3) stored = merge_taint(stored, use_stored(p, in, 3), shape);
