@@ -23,6 +23,12 @@ void each_lane(const Access& access, const Run& run, int64_t from, int64_t to, A
     action(access.lane_at(run, at), at);
 }
 
+// The fault like `wanted` among those of one instruction, which is added if it is new.
+Fault& among(std::vector<Fault>& faults, const Fault& wanted) {
+  const auto known = std::ranges::find(faults, wanted.other_site, &Fault::other_site);
+  return known == faults.end() ? faults.emplace_back(wanted) : *known;
+}
+
 // Collects lanes for causes, so that each is complete before it gets its bit.
 class Suspects {
  public:
@@ -67,12 +73,9 @@ void record_history(Program& p, const Instr& in, Access& access, Touch touch, co
   each_sound_run(access, [&](const Run& run, Storage& storage, int64_t begin, int64_t end) {
     if (!storage.footprint) return;
     auto clash = [&](Accessor earlier, int64_t from, int64_t to) {
-      auto fault = std::ranges::find(clashes, earlier.site, &Fault::other_site);
-      if (fault == clashes.end())
-        fault = clashes.insert(
-            fault, {Reason::racy_write, in.site, earlier.site, run.region, 0, earlier.program});
-      each_lane(access, run, from, to,
-                [&](int64_t lane, int64_t at) { fault->add_lane(lane, at); });
+      Fault& fault = among(
+          clashes, {Reason::racy_write, in.site, earlier.site, run.region, 0, earlier.program});
+      each_lane(access, run, from, to, [&](int64_t lane, int64_t at) { fault.add_lane(lane, at); });
     };
     const Storage::Footprint& footprint = *storage.footprint;
     footprint.contested.each_run(
@@ -169,7 +172,7 @@ void watch_races(Program& p, const Instr& in, Access& access, Touch touch, const
 
 void watch_barriers(Program& p, const Instr& in, const Access& access, Touch touch) {
   if (touch == Touch::read && p.unfenced.empty()) return;
-  Fault fault{Reason::missing_barrier, in.site};
+  std::vector<Fault> faults;
   each_sound_run(access, [&](const Run& run, Storage& storage, int64_t begin, int64_t end) {
     if (!storage.changes() || !(storage.uses & kReads)) return;
     const int64_t stop = run.address + end - begin;
@@ -186,13 +189,14 @@ void watch_barriers(Program& p, const Instr& in, const Access& access, Touch tou
           if (!moved(access.lane_at(run, from), from) &&
               !moved(access.lane_at(run, to - 1), to - 1))
             return;
-          if (!fault.lanes) fault.other_site = stored.site, fault.region = run.region;
+          Fault& fault = among(faults, {Reason::missing_barrier, in.site, stored.site, run.region});
           each_lane(access, run, from, to, [&](int64_t lane, int64_t at) {
             if (moved(lane, at)) fault.add_lane(lane, at);
           });
         });
   });
-  if (fault.lanes) p.report(fault);
+  for (const Fault& fault : faults)
+    if (fault.lanes) p.report(fault);
 }
 
 }  // namespace tw
