@@ -5,15 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-import tilewright as tw
-
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 def zeros(*shape, dtype=torch.int32):

@@ -8,20 +8,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import tilewright as tw
-
 has_block_pointers = pytest.mark.skipif(
     tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9), reason="Triton 3.9 dropped them"
 )
 has_atomic_loads = pytest.mark.skipif(not hasattr(tl, "atomic_load"), reason="new in Triton 3.9")
 
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 def small_numbers(*shape, dtype=torch.int32):

@@ -10,19 +10,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-import tilewright as tw
-
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 EIGHT_BIT_FLOATS = [torch.float8_e4m3fn, torch.float8_e5m2]
 NARROW_FLOATS = [*EIGHT_BIT_FLOATS, torch.float16, torch.bfloat16]
 
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 @triton.jit

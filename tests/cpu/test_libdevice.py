@@ -17,13 +17,7 @@ LANES = 256
 TORCH_TYPES = {"fp32": torch.float32, "fp64": torch.float64}
 TORCH_TYPES |= {name: getattr(torch, name) for name in ("int32", "uint32", "int64", "uint64")}
 
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 def declared_symbols():

@@ -12,13 +12,7 @@ import tilewright as tw
 LANES = 64
 WORD = 2**32
 
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 @triton.jit

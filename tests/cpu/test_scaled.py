@@ -5,8 +5,6 @@ import torch
 import triton
 import triton.language as tl
 
-import tilewright as tw
-
 M, N, K = 16, 32, 64
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 DTYPES = {
@@ -16,13 +14,7 @@ DTYPES = {
     "fp16": torch.float16,
 }
 
-
-@pytest.fixture(autouse=True)
-def checked():
-    torch.manual_seed(0)
-    with tw.check() as report:
-        yield
-    assert not report.findings, str(report)
+pytestmark = pytest.mark.usefixtures("checked")
 
 
 @triton.jit
