@@ -17,6 +17,7 @@ from tilewright.matmul.planner.constraints import Constraints
 from tilewright.matmul.planner.plan import Plan
 
 _PLAN_FIELDS = tuple(field.name for field in fields(Plan))
+_MXFP4_DTYPES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 register_gradients()
 
@@ -47,24 +48,28 @@ def matmul(
     With `rows_per_expert`, `b` is [experts, k, n] and each expert multiplies its own run of rows.
     `plan` is a whole plan, or constraints on its fields. docs/matmul.md describes each argument.
     """
-    require_tensor("a", a)
-    require_tensor("b", b)
     extras = Extras(
         bias, a_scale, b_scale, out_scale, rows_per_expert, gather, scatter, row_weights
     )
-    for name, tensor in zip(Extras._fields, extras, strict=True):
+    require_tensor("a", a)
+    require_tensor("b", b)
+    for index, tensor in enumerate(extras):
         if tensor is not None:
-            require_tensor(name, tensor)
+            require_tensor(Extras._fields[index], tensor)
     require_gpu("a", a)
-    if b.dtype == torch.float4_e2m1fn_x2:
-        b = b.view(torch.uint8)
-    if b_scale is not None and b_scale.dtype == torch.float8_e8m0fnu:
-        extras = extras._replace(b_scale=b_scale.view(torch.uint8))
+    b = as_bytes(b)
+    if b_scale is not None:
+        extras = extras._replace(b_scale=as_bytes(b_scale))
     options = Options(activation, out_dtype, max_num_imprecise_acc, batch_invariant)
     constraints = constraints_of("plan", plan)
     if a.dim() == 2 and b.dim() == (2 if rows_per_expert is None else 3):
         return multiply(a, b, extras, options, constraints)
     return _broadcast(a, b, extras, options, constraints)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Triton takes the values and the scales of mxfp4 as plain bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype in _MXFP4_DTYPES else tensor
 
 
 def require_tensor(name: str, value: object) -> None:

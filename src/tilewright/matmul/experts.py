@@ -7,11 +7,25 @@ import torch
 from torch import Tensor
 
 from tilewright.errors import UsageError
-from tilewright.matmul import ops, parallel, routing
-from tilewright.matmul.dense import constraints_of, matmul, require_tensor
-from tilewright.matmul.launcher import require_gpu
-from tilewright.matmul.operands import FLOATS, INDICES, require_device, require_dtype
+from tilewright.hardware import Gpu
+from tilewright.matmul import ops, parallel
+from tilewright.matmul.dense import as_bytes, constraints_of, require_tensor
+from tilewright.matmul.kernels.variant import Extras
+from tilewright.matmul.launcher import Prepared, require_gpu, signature
+from tilewright.matmul.layer import Layer, Projection, errors_named_for, prepare_layer, run_layer
+from tilewright.matmul.operands import (
+    FLOATS,
+    INDICES,
+    Options,
+    require_device,
+    require_dtype,
+    wants_tf32,
+)
+from tilewright.matmul.planner.constraints import Constraints, in_scope
 from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.routing import top_k_launcher
+
+_layers: Prepared[Layer] = Prepared()
 
 
 def moe(
@@ -42,68 +56,98 @@ def moe(
     process `group`, each rank passes its own tokens and its own share of the experts.
     docs/matmul.md describes each argument.
     """
-    _require_layer(x, up, down)
-    constraints_of("up_plan", up_plan)
-    constraints_of("down_plan", down_plan)
-    experts = up.shape[0]
-    routed = experts if group is None else experts * group.size()
-    if (logits is None) == (expert_ids is None):
-        raise UsageError("give either `logits` and `top_k`, or `expert_ids` and `expert_weights`")
-    if logits is not None:
-        ids, weights = _choose(x, logits, top_k, renormalize, routed, expert_weights)
-    else:
-        ids, weights = _given_routing(x, expert_ids, expert_weights, top_k)
-    tokens = x if x.dim() == 2 else x.flatten(0, -2)
-    if group is not None:
-        tokens, ids, weights = (parallel.gather_rows(t, group) for t in (tokens, ids, weights))
-        ids = ids - experts * group.rank()  # the other ranks' experts fall outside, and are dropped
-
-    sort = ops.sort_op if ops.needs_dispatcher(ids) else routing.run_sort
-    counts, sorted_slots, sorted_tokens = sort(ids, experts)
-    hidden = _project(
-        "up",
-        tokens,
+    options = Options(activation, batch_invariant=batch_invariant)
+    constraints = constraints_of("up_plan", up_plan), constraints_of("down_plan", down_plan)
+    tensors = (
+        x,
         up,
-        bias=up_bias,
-        b_scale=up_scale,
-        activation=activation,
-        rows_per_expert=counts,
-        gather=sorted_tokens,
-        batch_invariant=batch_invariant,
-        plan=up_plan,
-    )
-    rows = _project(
-        "down",
-        hidden,
         down,
-        bias=down_bias,
-        b_scale=down_scale,
-        rows_per_expert=counts,
-        scatter=sorted_slots,
-        batch_invariant=batch_invariant,
-        plan=down_plan,
+        logits,
+        expert_ids,
+        expert_weights,
+        up_bias,
+        down_bias,
+        up_scale,
+        down_scale,
     )
-    combine = ops.combine_op if ops.needs_dispatcher(rows, weights) else routing.run_combine
-    out = combine(rows, ids, weights, experts)
-    if group is not None:
-        out = parallel.sum_and_share_rows(out, group)
+    composed = group is not None or ops.needs_dispatcher(*tensors)
+
+    def require_arguments() -> None:
+        _require_layer(x, up, down)
+        experts = up.shape[0] * (1 if group is None else group.size())
+        _require_routing(x, logits, top_k, expert_ids, expert_weights, experts)
+
+    # A prepared layer was checked when it was made, so only what finding it needs is checked here.
+    if composed or x is None or up is None or down is None or not x.is_cuda or x.dim() != 2:
+        require_arguments()
+    projections = (
+        _projection("up", up, up_bias, up_scale),
+        _projection("down", down, down_bias, down_scale),
+    )
+    router: Any = (expert_ids, expert_weights) if logits is None else (logits,)
+    rows = x
+    if x.dim() != 2:
+        rows, router = x.flatten(0, -2), tuple([tensor.flatten(0, -2) for tensor in router])
+
+    if composed:
+        if logits is not None:
+            router = ops.top_k_op(router[0], top_k, renormalize)
+        out = _compose(rows, *projections, router, options, constraints, group)
+    else:
+        scope = in_scope.get()
+
+        def prepare(gpu: Gpu) -> Layer:
+            require_arguments()
+            choices = top_k or router[0].shape[1]
+            choose = (
+                None if logits is None else top_k_launcher(gpu, router[0], choices, renormalize)
+            )
+            fixed = scope + constraints[0], scope + constraints[1]
+            return prepare_layer(gpu, rows, *projections, choose, choices, options, fixed)
+
+        key = [None if tensor is None else signature(tensor) for tensor in tensors]
+        key += top_k, renormalize, options, constraints, scope, wants_tf32(x)
+        out = run_layer(
+            _layers.find(tuple(key), x.get_device(), prepare), rows, *projections, router
+        )
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[-1])
 
 
-def _project(name: str, rows: Tensor, weights: Tensor, **arguments: Any) -> Tensor:
-    """A matmul whose errors name the layer's arguments, and not its own."""
-    try:
-        return matmul(rows, weights, **arguments)
-    except UsageError as error:
-        message = str(error)
-        for own, layers in (
-            ("`a`", "`x`" if name == "up" else "the result of `up`"),
-            ("`b`", f"`{name}`"),
-            ("`bias`", f"`{name}_bias`"),
-            ("`b_scale`", f"`{name}_scale`"),
-        ):
-            message = message.replace(own, layers)
-        raise UsageError(message) from None
+def _compose(
+    x: Tensor,
+    up: Projection,
+    down: Projection,
+    router: tuple[Tensor, Tensor],
+    options: Options,
+    constraints: tuple[Constraints, Constraints],
+    group: Any,
+) -> Tensor:
+    """The layer as ops that autograd and torch.compile can see."""
+    (ids, weights), experts = router, up.weights.shape[0]
+    if group is not None:
+        x, ids, weights = (parallel.gather_rows(rows, group) for rows in (x, ids, weights))
+        ids = ids - experts * group.rank()  # the other ranks' experts fall outside, and are dropped
+    counts, slots, tokens = ops.sort_op(ids, experts)
+    with errors_named_for("up"):
+        extras = Extras(up.bias, b_scale=up.scale, rows_per_expert=counts, gather=tokens)
+        hidden = ops.multiply(x, up.weights, extras, options, constraints[0])
+    with errors_named_for("down"):
+        extras = Extras(down.bias, b_scale=down.scale, rows_per_expert=counts, scatter=slots)
+        linear = Options(batch_invariant=options.batch_invariant)
+        rows = ops.multiply(hidden, down.weights, extras, linear, constraints[1])
+    out = ops.combine_op(rows, ids, weights, experts)
+    return out if group is None else parallel.sum_and_share_rows(out, group)
+
+
+def _projection(
+    name: str, weights: Tensor, bias: Tensor | None, scale: Tensor | None
+) -> Projection:
+    if bias is not None:
+        require_tensor(f"{name}_bias", bias)
+    if scale is not None:
+        require_tensor(f"{name}_scale", scale)
+        scale = as_bytes(scale)
+    return Projection(as_bytes(weights), bias, scale)
 
 
 def _require_layer(x: Tensor, up: Tensor, down: Tensor) -> None:
@@ -120,26 +164,23 @@ def _require_layer(x: Tensor, up: Tensor, down: Tensor) -> None:
         raise UsageError(f"`down` has {down.shape[0]} experts, but `up` has {up.shape[0]}")
 
 
-def _choose(
-    x: Tensor, logits: Tensor, top_k: int | None, renormalize: bool, experts: int, weights: object
-) -> tuple[Tensor, Tensor]:
-    if weights is not None:
-        raise UsageError("`expert_weights` goes with `expert_ids`, and not with `logits`")
-    if not isinstance(top_k, int) or not 1 <= top_k <= experts:
+def _require_routing(
+    x: Tensor, logits: Any, top_k: int | None, ids: Any, weights: Any, experts: int
+) -> None:
+    if (logits is None) == (ids is None) or (logits is not None and weights is not None):
+        raise UsageError("give either `logits` and `top_k`, or `expert_ids` and `expert_weights`")
+    if logits is None:
+        _require_per_token("expert_ids", ids, x, INDICES, top_k)
+        _require_per_token("expert_weights", weights, x, FLOATS, ids.shape[-1])
+    elif isinstance(top_k, int) and 1 <= top_k <= experts:
+        _require_per_token("logits", logits, x, FLOATS, experts)
+    else:
         raise UsageError(f"`top_k` must be an integer from 1 to {experts}, not {top_k!r}")
-    logits = _per_token("logits", logits, x, FLOATS, experts)
-    choose = ops.top_k_op if ops.needs_dispatcher(logits) else routing.run_top_k
-    return choose(logits, top_k, renormalize)
 
 
-def _given_routing(x: Tensor, ids: Any, weights: Any, top_k: int | None) -> tuple[Tensor, Tensor]:
-    ids = _per_token("expert_ids", ids, x, INDICES, top_k)
-    return ids, _per_token("expert_weights", weights, x, FLOATS, ids.shape[1])
-
-
-def _per_token(
+def _require_per_token(
     name: str, tensor: Tensor, x: Tensor, dtypes: tuple[torch.dtype, ...], width: int | None
-) -> Tensor:
+) -> None:
     require_tensor(name, tensor)
     require_device(name, tensor, "x", x)
     require_dtype(name, tensor.dtype, dtypes)
@@ -147,4 +188,3 @@ def _per_token(
     if shape[:-1] != x.shape[:-1] or shape[-1] == 0 or (width is not None and shape[-1] != width):
         wanted = ", ".join(map(str, (*x.shape[:-1], width or "top_k")))
         raise UsageError(f"`{name}` must have shape [{wanted}], not {list(shape)}")
-    return tensor if tensor.dim() == 2 else tensor.flatten(0, -2)

@@ -15,6 +15,7 @@ from tilewright.matmul.operands import Operands
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES, ceil_div
 from tilewright.matmul.planner.resources import (
+    has_tf32,
     imprecise_products,
     needs_finish,
     program_count,
@@ -93,8 +94,7 @@ def _variant(
 ) -> Variant:
     problem = operands.problem
     a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
-    mxfp4 = problem.weight_dtype == "mxfp4"
-    clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4
+    clipped_by_tma = a_rank > 0 and b_rank > 0
     return Variant(
         block_m=plan.block_m,
         block_n=plan.block_n,
@@ -113,8 +113,8 @@ def _variant(
         even_k=clipped_by_tma or steps * plan.block_k * plan.split_k == problem.k,
         partial=needs_finish(problem, plan),
         activation=problem.activation or "none",
-        mxfp4=mxfp4,
-        input_precision="tf32" if problem.dtype == "tf32" else "ieee",
+        mxfp4=problem.weight_dtype == "mxfp4",
+        input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
         imprecise_products=imprecise_products(problem, plan, gpu),
         overlap_launch=overlaps_launches(gpu),
     )
@@ -126,16 +126,16 @@ def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]
     if not plan.tma:
         return None, None, None
     batches = problem.experts or problem.batch
-    packing = 2 if problem.weight_dtype == "mxfp4" else 1
     a = out = None
     if operands.a_copyable:
         a = _window((batches, problem.m, problem.k), strides.a, plan.block_m, plan.block_k)
-    b_shape = batches, problem.n, problem.k // packing
-    b = _window(b_shape, strides.b, plan.block_n, plan.block_k // packing)
+    b = _window((batches, problem.n, problem.k), strides.b, plan.block_n, plan.block_k)
     out_bytes = ELEMENT_BYTES[problem.out_dtype]
     piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
     boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
-    if boxed and problem.out_n * out_bytes % 16 == 0 and piece * out_bytes >= 16:
+    # A descriptor costs the host microseconds, which only a large or a repeated store earns back.
+    worthwhile = plan.persistent or plan.block_m >= 128
+    if boxed and worthwhile and problem.out_n * out_bytes % 16 == 0 and piece * out_bytes >= 16:
         out_strides = problem.m * problem.out_n if batches > 1 else 0, problem.out_n, 1
         out = _window((batches, problem.m, problem.out_n), out_strides, plan.block_m, piece)
     return a, b, out

@@ -10,6 +10,7 @@ from tilewright.errors import UsageError
 from tilewright.hardware import Gpu, gpu_from_properties
 
 _MAX_REMEMBERED = 4096
+_RUNTIME = triton.knobs.runtime
 
 Work = TypeVar("Work")
 
@@ -20,24 +21,35 @@ class Launcher:
     def __init__(
         self, kernel: Any, gpu: Gpu, programs: int, fixed: tuple[Any, ...], **options: Any
     ) -> None:
-        self.kernel, self.fixed = kernel, fixed
-        self.options = {**options, "launch_pdl": True} if overlaps_launches(gpu) else options
+        self._kernel, self._fixed = kernel, fixed
+        self._options = {**options, "launch_pdl": True} if overlaps_launches(gpu) else options
         self._grid = programs, 1, 1
         # On AMD, Triton also specialises on the size of each storage, so it must see every call.
         self._reusable = gpu.vendor == "nvidia"
-        self._run: Callable[..., None] | None = None
+        self._compiled: Any = None
 
     def __call__(self, device: int, *tensors: Any) -> None:
+        compiled = self._compiled
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, *tensors)
-        elif self._run is not None:
+        elif compiled is None:
+            if self._grid[0] > 0:
+                compiled = self._kernel[self._grid](*tensors, *self._fixed, **self._options)
+                self._compiled = compiled if self._reusable else None
+        elif _has_launch_hooks():
+            compiled[self._grid](*tensors, *self._fixed)
+        else:
+            # The call that `compiled[grid]` ends in, without the metadata that only hooks read.
             stream = triton.runtime.driver.active.get_current_stream(device)
-            self._run(*tensors, *self.fixed, stream=stream)
-        elif self._grid[0] > 0:
-            compiled = self.kernel[self._grid](*tensors, *self.fixed, **self.options)
-            if self._reusable and compiled is not None:
-                self._run = compiled[self._grid]
+            handles = stream, compiled.function, compiled.packed_metadata
+            compiled.run(*self._grid, *handles, None, None, None, *tensors, *self._fixed)
+
+
+def _has_launch_hooks() -> bool:
+    """Each is a chain of calls, unless a profiler has put a function in its place."""
+    enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
 def overlaps_launches(gpu: Gpu) -> bool:
@@ -46,7 +58,7 @@ def overlaps_launches(gpu: Gpu) -> bool:
 
 def signature(tensor: torch.Tensor) -> Hashable:
     """Everything about a tensor that a check, a plan or a compiled kernel depends on."""
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % 16
 
 
 def require_gpu(name: str, tensor: torch.Tensor) -> None:
@@ -64,12 +76,14 @@ class Prepared(Generic[Work]):
         self._work: dict[Hashable, Work] = {}
 
     def find(self, key: Hashable, device: int, prepare: Callable[[Gpu], Work]) -> Work:
-        properties = torch.cuda.get_device_properties(device)
-        # A check swaps the driver, and may change which GPU it stands in for.
-        key = key, triton.runtime.driver.active, properties.name
+        # A check swaps Triton's driver for its own, which may stand for another GPU each time.
+        driver = triton.runtime.driver.active
+        real = driver.__module__.startswith("triton.")
+        key = key, driver, real or torch.cuda.get_device_properties(device).name
         found = self._work.get(key)
         if found is None:
             if len(self._work) >= _MAX_REMEMBERED:
                 self._work.clear()
-            found = self._work[key] = prepare(gpu_from_properties(properties))
+            gpu = gpu_from_properties(torch.cuda.get_device_properties(device))
+            found = self._work[key] = prepare(gpu)
         return found

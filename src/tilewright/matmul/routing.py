@@ -9,6 +9,7 @@ from tilewright.matmul.kernels.weight_gradient import weight_gradient_kernel
 from tilewright.matmul.launcher import Launcher, Prepared, overlaps_launches, signature
 from tilewright.matmul.operands import wants_tf32
 from tilewright.matmul.planner.problem import ceil_div
+from tilewright.matmul.planner.resources import has_tf32
 
 _FEW_SLOTS, _MANY_SLOTS = 256, 4096
 _COMBINE_BLOCK = 1024
@@ -16,24 +17,36 @@ _COMBINE_BLOCK = 1024
 _launchers: Prepared[Launcher] = Prepared()
 
 
+def top_k_launcher(gpu: Gpu, logits: torch.Tensor, top_k: int, renormalize: bool) -> Launcher:
+    tokens, experts = logits.shape
+    lanes = next_power_of_2(experts)
+    block = max(1, min(16, 512 // lanes))
+    shape = block, lanes, next_power_of_2(top_k)
+    fixed = tokens, experts, *logits.stride(), top_k, renormalize, *shape, overlaps_launches(gpu)
+    return Launcher(top_k_kernel, gpu, ceil_div(tokens, block), fixed)
+
+
+def sort_launcher(gpu: Gpu, tokens: int, top_k: int, experts: int) -> Launcher:
+    block, warps = (_FEW_SLOTS, 2) if tokens * top_k <= _FEW_SLOTS else (_MANY_SLOTS, 16)
+    fixed = tokens * top_k, experts, top_k, block, overlaps_launches(gpu)
+    return Launcher(sort_kernel, gpu, experts + 1, fixed, num_warps=warps)
+
+
+def combine_launcher(gpu: Gpu, tokens: int, top_k: int, experts: int, width: int) -> Launcher:
+    fixed = width, experts, top_k, _COMBINE_BLOCK, overlaps_launches(gpu)
+    return Launcher(combine_kernel, gpu, tokens * ceil_div(width, _COMBINE_BLOCK), fixed)
+
+
 def run_top_k(
     logits: torch.Tensor, top_k: int, renormalize: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids and weights of each token's experts, both [tokens, top_k]."""
-    tokens, experts = logits.shape
-
-    def prepare(gpu: Gpu) -> Launcher:
-        lanes = next_power_of_2(experts)
-        block = max(1, min(16, 512 // lanes))
-        shape = block, lanes, next_power_of_2(top_k)
-        fixed = tokens, experts, *logits.stride(), top_k, renormalize, *shape
-        programs = ceil_div(tokens, block)
-        return Launcher(top_k_kernel, gpu, programs, (*fixed, overlaps_launches(gpu)))
-
-    ids = logits.new_empty((tokens, top_k), dtype=torch.int32)
-    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
-    device = logits.get_device()
-    launch = _launchers.find(("top_k", signature(logits), top_k, renormalize), device, prepare)
+    ids = logits.new_empty((logits.shape[0], top_k), dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    key, device = ("top_k", signature(logits), top_k, renormalize), logits.get_device()
+    launch = _launchers.find(
+        key, device, lambda gpu: top_k_launcher(gpu, logits, top_k, renormalize)
+    )
     launch(device, logits, ids, weights)
     return ids, weights
 
@@ -41,20 +54,13 @@ def run_top_k(
 def run_sort(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each expert's count, then the slots and their tokens by expert, with dropped ones last."""
     ids = ids.contiguous()
-    count = ids.numel()
-
-    def prepare(gpu: Gpu) -> Launcher:
-        block, warps = (_FEW_SLOTS, 2) if count <= _FEW_SLOTS else (_MANY_SLOTS, 16)
-        fixed = count, experts, ids.shape[1], block, overlaps_launches(gpu)
-        return Launcher(sort_kernel, gpu, experts + 1, fixed, num_warps=warps)
-
-    rows_per_expert = ids.new_empty(experts, dtype=torch.int32)
-    slots = ids.new_empty(count, dtype=torch.int32)
-    tokens = ids.new_empty(count, dtype=torch.int32)
-    device = ids.get_device()
-    launch = _launchers.find(("sort", signature(ids), experts), device, prepare)
-    launch(device, ids, rows_per_expert, slots, tokens)
-    return rows_per_expert, slots, tokens
+    tokens, top_k = ids.shape
+    sizes = experts, ids.numel(), ids.numel()
+    counts, sorted_slots, sorted_tokens = (ids.new_empty(size, dtype=torch.int32) for size in sizes)
+    key, device = ("sort", signature(ids), experts), ids.get_device()
+    launch = _launchers.find(key, device, lambda gpu: sort_launcher(gpu, tokens, top_k, experts))
+    launch(device, ids, counts, sorted_slots, sorted_tokens)
+    return counts, sorted_slots, sorted_tokens
 
 
 def run_combine(
@@ -63,15 +69,13 @@ def run_combine(
     """The weighted sum of each token's rows, leaving out those of ids that name no expert."""
     rows, ids, weights = rows.contiguous(), ids.contiguous(), weights.contiguous()
     (tokens, top_k), width = ids.shape, rows.shape[1]
-
-    def prepare(gpu: Gpu) -> Launcher:
-        fixed = width, experts, top_k, _COMBINE_BLOCK, overlaps_launches(gpu)
-        return Launcher(combine_kernel, gpu, tokens * ceil_div(width, _COMBINE_BLOCK), fixed)
-
     out = rows.new_empty((tokens, width))
-    device = rows.get_device()
     key = "combine", signature(rows), signature(ids), signature(weights), experts
-    _launchers.find(key, device, prepare)(device, rows, ids, weights, out)
+    device = rows.get_device()
+    launch = _launchers.find(
+        key, device, lambda gpu: combine_launcher(gpu, tokens, top_k, experts, width)
+    )
+    launch(device, rows, ids, weights, out)
     return out
 
 
@@ -86,7 +90,7 @@ def run_weight_gradient(
     def prepare(gpu: Gpu) -> Launcher:
         block, block_rows, warps = (128, 64, 8) if left.itemsize == 2 else (64, 32, 4)
         shape = block, block_rows, next_power_of_2(experts)
-        fixed = m, height, width, experts, *shape, "tf32" if tf32 else "ieee"
+        fixed = m, height, width, experts, *shape, "tf32" if tf32 and has_tf32(gpu) else "ieee"
         return Launcher(
             weight_gradient_kernel,
             gpu,

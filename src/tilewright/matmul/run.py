@@ -16,12 +16,20 @@ _jobs: Prepared[Job] = Prepared()
 def run_matmul(
     a: torch.Tensor, b: torch.Tensor, extras: Extras, options: Options, constraints: Constraints
 ) -> torch.Tensor:
-    tf32 = wants_tf32(a)
-
-    def prepare(gpu: Gpu) -> Job:
-        operands = describe(a, b, extras, options, tf32)
-        return prepare_job(operands, decide(operands.problem, gpu, dict(constraints)).plan, gpu)
-
     others = [None if tensor is None else signature(tensor) for tensor in extras]
-    key = signature(a), signature(b), *others, options, constraints, tf32
-    return run_job(_jobs.find(key, a.get_device(), prepare), a, b, extras)
+    key = signature(a), signature(b), *others, options, constraints, wants_tf32(a)
+    device = a.get_device()
+    job = _jobs.find(key, device, lambda gpu: plan_job(gpu, a, b, extras, options, constraints))
+    return run_job(job, a, b, extras)
+
+
+def plan_job(
+    gpu: Gpu,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    extras: Extras,
+    options: Options,
+    constraints: Constraints,
+) -> Job:
+    operands = describe(a, b, extras, options, wants_tf32(a))
+    return prepare_job(operands, decide(operands.problem, gpu, dict(constraints)).plan, gpu)

@@ -45,7 +45,7 @@ def matmul_kernel(
         row_tiles = tl.sum(expert_tiles, 0)
         tiles = row_tiles * tl.cdiv(n, V.block_n) * split_k
     else:
-        ragged = (m,)
+        ragged = m, m, m  # never read, but Triton wants a value
         row_tiles = tl.cdiv(m, V.block_m)
         tiles = batches * row_tiles * tl.cdiv(n, V.block_n) * split_k
     sizes = m, n, out_n, split_k

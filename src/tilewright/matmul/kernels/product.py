@@ -102,7 +102,7 @@ def tile_product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.co
             total = tl.dot_scaled(a_tile, None, FORMAT, b_tile.T, scales, "e2m1", total, True)
         else:
             if a_tile.dtype.primitive_bitwidth > b_tile.dtype.primitive_bitwidth:
-                b_tile = b_tile.to(a_tile.dtype)
+                b_tile = b_tile.to(tl.float16).to(a_tile.dtype)  # sm_89 has no direct way to bf16
             if V.swap_operands:
                 total = _multiply(b_tile, a_tile, total, V)
             else:

@@ -20,22 +20,26 @@ _MATH_RATE = {"fp32": 1 / 15, "tf32": 0.5, "fp16": 1.0, "bf16": 1.0, "fp8": 2.0}
 
 @dataclass(frozen=True)
 class Rates:
-    """What no data sheet gives. `python -m benchmarks.matmul --fit` fits these to an H100."""
+    """What no data sheet gives. `python -m benchmarks.matmul --fit` fits these to an H100.
 
-    math_efficiency: float = 0.85
-    memory_efficiency: float = 0.92
-    shared_bytes_per_cycle: float = 128.0
-    l2_bytes_per_sm_cycle: float = 45.0
-    load_latency_us: float = 0.7
-    step_us: float = 0.15  # the barriers of one step
-    promotion_us: float = 0.2
+    The recorded sweep has no narrow weights, so `decode_cycles_per_weight` is only a guess.
+    """
+
+    math_efficiency: float = 1.0
+    memory_efficiency: float = 1.01
+    seek_bytes: float = 14.6
+    shared_bytes_per_cycle: float = 139.0
+    l2_bytes_per_sm_cycle: float = 53.4
+    load_latency_us: float = 0.915
+    step_us: float = 0.0688  # the barriers of one step
+    promotion_us: float = 0.197
     decode_cycles_per_weight: float = 0.08
-    launch_us: float = 1.0
-    fill_us: float = 1.0  # from a program's start to its first product
-    write_cycles_per_value: float = 0.05
-    finish_us: float = 1.2
-    finish_bytes_per_sm_cycle: float = 12.0
-    sharpness: float = 6.0  # how fully the slowest limit hides the others
+    fill_us: float = 1.9  # from the launch of a program to its first product
+    write_cycles_per_value: float = 0.0545
+    imbalance_waves: float = 0.0973
+    finish_us: float = 2.34
+    finish_bytes_per_sm_cycle: float = 5.3
+    sharpness: float = 2.25  # how fully the slowest limit of a wave hides the others
 
 
 FITTED = Rates()
@@ -57,28 +61,31 @@ def estimate(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates = FITTED) -> E
     sms = gpu.sm_count - plan.idle_sms
     slots = sms * resources.programs_per_sm(problem, plan, gpu)
     steps = resources.step_count(problem, plan)
-    write_us = plan.block_m * plan.block_n * rates.write_cycles_per_value / cycles_per_us
-    if resources.needs_finish(problem, plan):
-        write_us *= 2
-    exposed_us = write_us + (0 if plan.persistent else rates.fill_us)
-    memory_rate = gpu.bandwidth_bytes_per_s / 1e6 * rates.memory_efficiency
+    exposed_us = _exposed_us(problem, plan, gpu, ceil_div(tiles, slots), rates)
+    # Memory is slower when a tile takes only a short run of each line of the weights.
+    run_bytes = plan.block_k * ELEMENT_BYTES[problem.weight_dtype]
+    efficiency = rates.memory_efficiency * run_bytes / (run_bytes + rates.seek_bytes)
+    memory_rate = gpu.bandwidth_bytes_per_s / 1e6 * efficiency
     memory_us = _memory_bytes(problem, plan, gpu, slots) / memory_rate / tiles
     l2_rate = rates.l2_bytes_per_sm_cycle * gpu.sm_count * cycles_per_us
     l2_us = steps * resources.stage_bytes(problem, plan) / l2_rate
     math_us, shared_us, latency_us = _step_us(problem, plan, gpu, rates)
 
-    total_us = rates.launch_us + (rates.fill_us if plan.persistent else 0)
+    total_us = 0.0
     limits = dict.fromkeys(("tensor cores", "shared memory", "latency", "memory", "L2"), 0.0)
     for waves, width in (tiles // slots, slots), (1, tiles % slots):
         if waves * width == 0:
             continue
         together = ceil_div(width, sms)
         own = together * steps * math_us, together * steps * shared_us, steps * latency_us
-        busy_us = _slowest(own, rates) + exposed_us
-        total_us += waves * _slowest((busy_us, width * memory_us, width * l2_us), rates)
+        busy_us = max(own) + exposed_us
+        total_us += waves * _slowest((busy_us, width * memory_us, width * l2_us), rates.sharpness)
         parts = own[0], own[1], own[2] + exposed_us, width * memory_us, width * l2_us
         for name, part in zip(limits, parts, strict=True):
             limits[name] += waves * part
+    if plan.persistent and problem.experts:
+        # Part-filled tiles finish early, but a persistent program cannot take over another's.
+        total_us += rates.imbalance_waves * total_us / ceil_div(tiles, slots)
     if resources.needs_finish(problem, plan):
         sums_bytes = 4 * problem.batch * problem.m * problem.n * plan.split_k
         finish_rate = rates.finish_bytes_per_sm_cycle * gpu.sm_count * cycles_per_us
@@ -86,9 +93,17 @@ def estimate(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates = FITTED) -> E
     return Estimate(total_us, max(limits, key=limits.__getitem__), tiles / slots)
 
 
-def _slowest(times: tuple[float, float, float], rates: Rates) -> float:
+def _exposed_us(problem: Problem, plan: Plan, gpu: Gpu, waves: int, rates: Rates) -> float:
+    """What a tile takes outside its loop over k."""
+    cycles = plan.block_m * plan.block_n * rates.write_cycles_per_value
+    if resources.needs_finish(problem, plan):
+        cycles *= 2
+    start_us = rates.fill_us / (waves if plan.persistent else 1)  # it loads ahead across tiles
+    return start_us + cycles / gpu.clock_khz * 1e3
+
+
+def _slowest(times: tuple[float, float, float], power: float) -> float:
     """A soft maximum: limits that are close to each other overlap imperfectly."""
-    power = rates.sharpness
     return (times[0] ** power + times[1] ** power + times[2] ** power) ** (1 / power)
 
 

@@ -31,6 +31,7 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
     # Depth follows k but never m, so that changing m compiles nothing new.
     covers_k = max(128 if problem.dtype == "fp8" else 64, 1 << (problem.k - 1).bit_length())
     block_k = min(int(tile.depth_bytes / ELEMENT_BYTES[problem.dtype]), covers_k)
+    block_k = max(block_k, resources.least_block_k(problem, gpu))
     fields: dict[str, Any] = {
         "block_m": tile.block_m,
         "block_n": tile.block_n,
@@ -38,13 +39,15 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
         "num_warps": tile.num_warps,
         "num_stages": min(tile.num_stages, max(3, ceil_div(problem.k, block_k) + 1)),
         "persistent": tile.persistent or constraints.get("idle_sms", 0) > 0,
-        "tma": resources.has_tma(gpu) and problem.aligned,
+        "tma": resources.has_tma(gpu) and problem.aligned and problem.weight_dtype != "mxfp4",
         "fused_scatter": problem.scatter and constraints.get("split_k", 1) == 1,
     }
     if tile.persistent and problem.experts:
         # Gathered rows hold their pointers in registers, which leaves room for only a small
         # piece. Other rows leave fastest all at once, even at the price of a stage.
         fields |= {"epilogue_subtile": 4} if problem.gather else {"num_stages": 3}
+    if 0 < problem.m <= 2 * tile.block_m * problem.experts:
+        fields["group_m"] = 16  # a band's edge that cuts an expert reads its weights twice
     if gpu.vendor == "amd":
         fields |= _amd_fields(problem, gpu, constraints.get("block_m", tile.block_m))
     fields |= constraints
@@ -87,7 +90,7 @@ def _fitted(problem: Problem, gpu: Gpu, plan: Plan, constraints: Mapping[str, An
 
 
 def _economies(problem: Problem, gpu: Gpu, plan: Plan) -> Iterator[tuple[str, Any]]:
-    shallowest = 32 if problem.dtype == "fp8" or problem.weight_dtype == "mxfp4" else 16
+    shallowest = resources.least_block_k(problem, gpu)
     if resources.registers(problem, plan, gpu) > resources.register_limit(plan, gpu):
         if plan.num_warps < 8:
             yield "num_warps", plan.num_warps * 2

@@ -43,8 +43,8 @@ def _contradictions(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objectio
         yield Objection(("weight_cache_modifier", "tma"), "TMA takes no cache modifier")
     if plan.block_n // plan.epilogue_subtile < 16:
         yield Objection(("block_n", "epilogue_subtile"), "a piece needs at least 16 columns")
-    if plan.block_k < 32 and (problem.dtype == "fp8" or problem.weight_dtype == "mxfp4"):
-        yield Objection(("block_k",), f"{problem.weight_dtype} is multiplied 32 deep")
+    if plan.block_k < (least := resources.least_block_k(problem, gpu)):
+        yield Objection(("block_k",), f"{problem.weight_dtype} is multiplied {least} deep")
     if plan.swap_operands and problem.weight_dtype == "mxfp4":
         yield Objection(("swap_operands",), "Triton orders the operands of mxfp4 by itself")
     if plan.matrix_instr_nonkdim > min(plan.block_m, plan.block_n):
@@ -58,6 +58,9 @@ def _missing_features(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Object
         yield Objection(("tma",), f"{gpu.name} has no TMA")
     if plan.tma and not problem.aligned:
         yield Objection(("tma",), "TMA needs contiguous weights, aligned to 16 bytes")
+    if plan.tma and problem.weight_dtype == "mxfp4":
+        # Seen on an H100 with Triton 3.6, in most tile shapes, and never with plain loads.
+        yield Objection(("tma",), "with TMA, Triton's decoding of mxfp4 gives unsteady results")
     if plan.kpack > 1 and gpu.arch == "gfx950":
         yield Objection(("kpack",), "gfx950's instructions already read 16 bytes")
     if gpu.vendor != "amd":
@@ -86,18 +89,18 @@ def _invariance(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
 def _excesses(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
     if plan.idle_sms >= gpu.sm_count:
         yield Objection(("idle_sms",), f"{gpu.name} has only {gpu.sm_count} SMs")
+    needed, limit = resources.registers(problem, plan, gpu), resources.register_limit(plan, gpu)
+    if needed > limit:
+        yield Objection(
+            ("block_m", "block_n", "num_warps"),
+            f"it needs about {needed} registers a thread, and would spill above {limit}",
+        )
     needed = resources.shared_bytes(problem, plan, gpu)
     if needed > gpu.shared_bytes_per_block:
         yield Objection(
             ("block_m", "block_n", "block_k", "num_stages", "persistent", "epilogue_subtile"),
             f"it needs {needed / KIB:.0f} KiB of shared memory, "
             f"and {gpu.name} has {gpu.shared_bytes_per_block // KIB}",
-        )
-    needed, limit = resources.registers(problem, plan, gpu), resources.register_limit(plan, gpu)
-    if needed > limit:
-        yield Objection(
-            ("block_m", "block_n", "num_warps"),
-            f"it needs about {needed} registers a thread, and would spill above {limit}",
         )
     if resources.program_count(problem, plan, gpu) > gpu.max_grid[0]:
         yield Objection(("block_m", "block_n", "split_k"), "it needs too many programs")

@@ -13,6 +13,10 @@ def has_tma(gpu: Gpu) -> bool:
     return gpu.vendor == "nvidia" and gpu.capability >= (9, 0)
 
 
+def has_tf32(gpu: Gpu) -> bool:
+    return gpu.vendor == "nvidia" or gpu.arch == "gfx942"
+
+
 def has_warpgroup_mma(problem: Problem, gpu: Gpu) -> bool:
     """Hopper's and datacentre Blackwell's instructions, which read shared memory directly."""
     return gpu.vendor == "nvidia" and gpu.capability[0] in (9, 10) and problem.dtype != "fp32"
@@ -33,6 +37,12 @@ def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
 def needs_finish(problem: Problem, plan: Plan) -> bool:
     """Whether the kernel leaves fp32 sums for a second one."""
     return plan.split_k > 1 or (problem.scatter and not plan.fused_scatter)
+
+
+def least_block_k(problem: Problem, gpu: Gpu) -> int:
+    if problem.weight_dtype == "mxfp4":
+        return 128 if gpu.vendor == "amd" else 32  # Triton cannot decode less on gfx942
+    return 32 if problem.dtype == "fp8" else 16
 
 
 def step_count(problem: Problem, plan: Plan) -> int:
@@ -72,10 +82,10 @@ def shared_bytes(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     buffers = plan.num_stages if warpgroup or gpu.arch == "gfx950" else max(1, plan.num_stages - 1)
     pipeline = buffers * stage_bytes(problem, plan)
     # An operand that must be widened, or transposed when it is not 16 bits, is staged once more.
-    if problem.weight_dtype != problem.dtype:
+    if problem.weight_dtype != problem.dtype or (problem.dtype == "fp32" and plan.tma):
         pipeline += plan.block_n * plan.block_k * element_bytes
     elif warpgroup and element_bytes != 2 and not problem.k_major:
-        pipeline += stage_bytes(problem, plan)
+        pipeline += stage_bytes(problem, plan) * (2 if gpu.capability[0] == 10 else 1)
 
     piece = plan.block_m * plan.block_n / plan.epilogue_subtile
     if needs_finish(problem, plan) or (plan.swap_operands and problem.activation == "swiglu"):

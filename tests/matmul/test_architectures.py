@@ -1,0 +1,39 @@
+"""A plan for each architecture compiles and fits. benchmarks/matmul/architectures.py tries more."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.matmul.offline import compile_problem
+from tilewright.hardware import find_gpu
+from tilewright.matmul.planner.choose import decide
+from tilewright.matmul.planner.problem import Problem
+from tilewright.matmul.planner.resources import shared_bytes
+
+ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx950")
+
+
+def test_plans_compile_and_fit_shared_memory():
+    # In a process of its own, since the virtual GPU replaces Triton's compiler for good.
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.matmul.test_architectures"],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == list(ARCHITECTURES)
+
+
+def main():
+    problem = Problem(m=256, n=4096, k=4096)
+    for gpu in map(find_gpu, ARCHITECTURES):
+        plan = decide(problem, gpu, {}).plan
+        used = compile_problem(problem, plan, gpu).metadata.shared
+        assert 0 < used <= shared_bytes(problem, plan, gpu) <= gpu.shared_bytes_per_block, gpu.arch
+        print(gpu.arch)
+
+
+if __name__ == "__main__":
+    main()
