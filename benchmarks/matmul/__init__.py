@@ -1,0 +1,1 @@
+"""Matmuls and mixtures of experts against their peers: `python -m benchmarks.matmul`."""

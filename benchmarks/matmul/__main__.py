@@ -1,0 +1,43 @@
+"""Runs the benchmarks. The exit code is 1 if one misses its target."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+import triton
+
+from benchmarks.matmul import dense, fit, host, layers, sweep
+
+# `host` counts compilations, so it comes first.
+SECTIONS = {
+    "host": host.host,
+    "bf16": dense.bf16,
+    "fp8": dense.fp8,
+    "held-out": sweep.held_out,
+    "moe": layers.moe,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.matmul", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="time every candidate plan")
+    parser.add_argument("--fit", type=Path, metavar="FILE", help="fit the cost model to a record")
+    flags = parser.parse_args()
+    if unknown := set(flags.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if flags.record:
+        sweep.record(flags.record)
+    if flags.fit:
+        fit.fit(flags.fit)
+    if flags.record or flags.fit:
+        return 0
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    met = [run() for name, run in SECTIONS.items() if name in (flags.sections or SECTIONS)]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

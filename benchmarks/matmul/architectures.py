@@ -1,0 +1,74 @@
+"""Compiles plans for every GPU in the table, with none present, and checks that they fit.
+
+Run it as `python -m benchmarks.matmul.architectures [GPU ...]`.
+"""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+from tests.matmul.offline import compile_problem
+from tilewright.hardware import GPUS, find_gpu
+from tilewright.matmul.planner.choose import decide
+from tilewright.matmul.planner.explain import label
+from tilewright.matmul.planner.problem import Problem
+from tilewright.matmul.planner.resources import shared_bytes
+
+KINDS = (
+    {},
+    {"activation": "swiglu", "experts": 16, "gather": True},
+    {"experts": 16, "scatter": True},
+    {"out_dtype": "fp32", "k_major": False},
+    {"aligned": False},
+    {"dtype": "fp32", "weight_dtype": "fp32", "out_dtype": "fp32"},
+    {"dtype": "tf32", "weight_dtype": "tf32", "out_dtype": "fp32", "k_major": False},
+    {"dtype": "fp8", "weight_dtype": "fp8"},
+    {"dtype": "fp8", "weight_dtype": "fp8", "max_num_imprecise_acc": 2**20, "out_dtype": "fp8"},
+    {"weight_dtype": "fp8"},
+    {"weight_dtype": "mxfp4", "activation": "swiglu", "experts": 16, "gather": True},
+)
+ROWS = (1, 32, 64, 128, 256, 1024, 8192)
+
+
+def cases(gpu):
+    """Each kernel that the planner chooses for some kind of problem and number of rows."""
+    for kind in KINDS:
+        if "fp8" in kind.values() and gpu.arch == "sm_80":
+            continue
+        kernels = {}
+        for m in ROWS:
+            problem = Problem(m=m, n=4096, k=4096 + (not kind.get("aligned", True)), **kind)
+            plan = decide(problem, gpu, {}).plan
+            kernels[replace(plan, split_k=min(plan.split_k, 2), idle_sms=0)] = problem, plan, gpu
+        yield from kernels.values()
+
+
+def complaint(case) -> str | None:
+    problem, plan, gpu = case
+    where = f"{gpu.name}: {label(plan)} for {problem}"
+    try:
+        used = compile_problem(problem, plan, gpu).metadata.shared
+    except Exception as error:
+        return f"{where} does not compile: {str(error)[-300:]}"
+    bound = shared_bytes(problem, plan, gpu)
+    if used > bound:
+        limit = gpu.shared_bytes_per_block
+        return f"{where} takes {used} bytes, above the planner's {bound}; the GPU has {limit}"
+    return None
+
+
+def main() -> int:
+    gpus = [find_gpu(name) for name in sys.argv[1:]] or {find_gpu(gpu.arch) for gpu in GPUS}
+    todo = [case for gpu in gpus for case in cases(gpu)]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context) as pool:
+        complaints = [text for text in pool.map(complaint, todo) if text]
+    print(*complaints, f"{len(todo)} kernels for {len(gpus)} architectures", sep="\n")
+    print(f"{len(complaints)} failed to compile or to fit")
+    return 1 if complaints else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
