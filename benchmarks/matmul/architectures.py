@@ -60,12 +60,16 @@ def complaint(case) -> str | None:
 
 
 def main() -> int:
-    gpus = [find_gpu(name) for name in sys.argv[1:]] or {find_gpu(gpu.arch) for gpu in GPUS}
-    todo = [case for gpu in gpus for case in cases(gpu)]
+    gpus = list(dict.fromkeys(map(find_gpu, sys.argv[1:] or [gpu.arch for gpu in GPUS])))
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context) as pool:
-        complaints = [text for text in pool.map(complaint, todo) if text]
-    print(*complaints, f"{len(todo)} kernels for {len(gpus)} architectures", sep="\n")
+    complaints, kernels = [], 0
+    for gpu in gpus:
+        todo = list(cases(gpu))
+        kernels += len(todo)
+        # New processes each time: one that mixed AMD targets has failed to assemble good kernels.
+        with ProcessPoolExecutor(len(os.sched_getaffinity(0)), context) as pool:
+            complaints += filter(None, pool.map(complaint, todo))
+    print(*complaints, f"{kernels} kernels for {len(gpus)} architectures", sep="\n")
     print(f"{len(complaints)} failed to compile or to fit")
     return 1 if complaints else 0
 

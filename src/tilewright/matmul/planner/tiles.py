@@ -54,9 +54,10 @@ _PROMOTED_FP8 = (
 )
 # Decoding takes more instructions than multiplying, so many warps must be resident.
 _MXFP4 = (
-    Tile(16, 32, 256, 2, 3, splittable=True),
+    Tile(16, 32, 128, 2, 4, splittable=True),
     Tile(32, 64, 256, 4, 3, splittable=True),
     Tile(64, 64, 128, 4, 3),
+    Tile(128, 64, 128, 4, 3),
     Tile(128, 128, 128, 8, 4),
 )
 # Operands pass through registers: older and consumer GPUs, AMD, fp32, and unaligned weights.
@@ -72,7 +73,8 @@ _THROUGH_REGISTERS = (
 
 def tiles_for(problem: Problem, gpu: Gpu) -> tuple[Tile, ...]:
     if problem.weight_dtype == "mxfp4":
-        return _MXFP4
+        # With the pointers of gathered rows, the last has too many registers to share an SM.
+        return _MXFP4[:-1] if problem.gather else _MXFP4
     if problem.dtype == "fp32" or not problem.aligned:
         return _THROUGH_REGISTERS[:-1]  # the widest would spill
     if not has_warpgroup_mma(problem, gpu):
