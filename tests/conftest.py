@@ -37,9 +37,8 @@ def copy(n):
 @pytest.fixture(scope="session")
 def gpu():
     """The H100 that the virtual GPU stands in for. It stays installed in this process."""
-    from tilewright.cpu.memory import observer_address
-
     from tilewright.capture import virtual_gpu
+    from tilewright.cpu.memory import observer_address
 
     h100 = find_gpu("h100")
     virtual_gpu.install(h100, observer_address(), print)
