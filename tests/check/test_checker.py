@@ -1,8 +1,6 @@
-import _thread
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -64,7 +62,7 @@ def test_a_long_launch_shows_progress_and_can_be_interrupted(gpu):
     def progress(launch, done, total):
         shown.append((launch.kernel.name, done, total))
         if len(shown) == 2:
-            threading.Thread(target=_thread.interrupt_main).start()
+            raise KeyboardInterrupt  # where Ctrl-C would: in the thread that waits for the engine
 
     checker = Checker(Options(), pytest.fail, progress)
     with pytest.raises(KeyboardInterrupt), intercept(gpu, checker.run):
