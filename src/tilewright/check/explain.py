@@ -9,7 +9,7 @@ from tilewright.capture.launch import Pointer
 from tilewright.check import phrases
 from tilewright.check.finding import Finding, Severity
 from tilewright.check.job import Job
-from tilewright.check.phrases import counted
+from tilewright.check.render import plural
 from tilewright.cpu.code import ACCESSES
 from tilewright.cpu.compile import Site
 from tilewright.cpu.run import Fault, Outcome, Settings
@@ -58,7 +58,7 @@ class Case:
 
     @property
     def elements(self) -> str:
-        return counted(self.fault.lanes, "element")
+        return plural(self.fault.lanes, "element")
 
     def index(self, address: int) -> int:
         if self.tensor:
@@ -81,7 +81,7 @@ class Case:
 
     @property
     def share(self) -> str:
-        return f"{self.fault.programs} of {counted(math.prod(self.job.launch.grid), 'program')}"
+        return f"{self.fault.programs} of {plural(math.prod(self.job.launch.grid), 'program')}"
 
     @property
     def share_and_mask(self) -> str:
@@ -218,9 +218,9 @@ def _division(c: Case) -> Wording:
 
 
 def _deadlock(c: Case) -> Wording:
-    live = counted(c.settings.resident, "program")
+    live = plural(c.settings.resident, "program")
     unstarted = (
-        f"{counted(c.fault.detail, 'program')} cannot start, since the GPU holds at most {live} "
+        f"{plural(c.fault.detail, 'program')} cannot start, since the GPU holds at most {live} "
         "of this kernel at once"
     )
     why = unstarted if c.fault.detail else "nothing that its condition depends on will change"

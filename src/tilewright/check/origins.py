@@ -9,9 +9,9 @@ import threading
 from dataclasses import dataclass, field, replace
 
 from tilewright.capture.launch import Launch, Pointer
-from tilewright.check import phrases
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job, finding_at
+from tilewright.check.render import plural
 from tilewright.cpu.compile import Compiled
 from tilewright.cpu.memory import MarkKind
 from tilewright.errors import UnsupportedError
@@ -68,7 +68,7 @@ def first_load(origin: int, later: Finding) -> Finding:
 def read_by_torch(op: str, kind: MarkKind, origin: int, elements: int) -> Finding:
     source = _source_of(origin)
     site = source.compiled.site(origin - source.first)
-    count = phrases.counted(elements, "element")
+    count = plural(elements, "element")
     name = next((source.names[parameter] for parameter in site.parameters), None)
     if kind == MarkKind.UNWRITTEN:
         output = f"`{name}`" if name else "this output"

@@ -9,10 +9,6 @@ from tilewright.ir.location import user_frames
 from tilewright.ir.types import Shape
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def span(noun: str, first: object, last: object) -> str:
     return f"{noun} {first}" if first == last else f"{noun}s {first}..{last}"
 

@@ -11,6 +11,7 @@ from tilewright.capture.launch import Pointer
 from tilewright.check import phrases
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job
+from tilewright.check.render import plural
 from tilewright.cpu.run import Settings
 
 _ORDERS = {1: "in reverse", 2: "in a scattered order", 3: "in another scattered order"}
@@ -43,7 +44,7 @@ def shake(job: Job, settings: Settings, progress: Callable[[int], None]) -> Iter
                     "order-dependent",
                     "error",
                     message=f"the order of the programs decides "
-                    f"{phrases.counted(len(differing), 'element')} of `{tensor.name}`",
+                    f"{plural(len(differing), 'element')} of `{tensor.name}`",
                     argument=tensor.name,
                     notes=(
                         f"element {_index(tensor, spans, first)} of {phrases.tensor_type(tensor)} "
