@@ -72,12 +72,16 @@ def launcher_for_gpu_kernel(kernel: CompiledKernel) -> Launcher:
     twins = vars(kernel).setdefault("_tilewright_twins", {})
     if shared_memory not in twins:
         source = kernel.src if isinstance(kernel.src, ASTSource) else kernel.src.path
-        options = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in kernel.metadata._asdict().items()
-        }
-        twins[shared_memory] = compile_kernel(source, kernel.metadata.target, options)
+        twins[shared_memory] = compile_kernel(source, kernel.metadata.target, options_of(kernel))
     return twins[shared_memory].run
+
+
+def options_of(compiled: Any) -> dict[str, Any]:
+    """The options with which `triton.compile` gives the same kernel again."""
+    return {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in compiled.metadata._asdict().items()
+    }
 
 
 def _entry(source: Any, backend: Any, options: Any, shared_memory: bool) -> _Entry:

@@ -29,7 +29,7 @@ class Launcher:
     """Called as Triton calls its `CudaLauncher`."""
 
     def __init__(self, kernel: Kernel, source: Any, target: Any, tensor_memory: int) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         self._function = getattr(source, "fn", None)
         self._binder = Binder(source)
         self._tensor_memory_columns = tensor_memory
@@ -59,7 +59,7 @@ class Launcher:
             # The memory goes unused, but a script that set no allocator must fail as on a GPU.
             size_bytes = math.prod(grid) * self._scratch_bytes
             _allocation._allocator.get()(size_bytes, _DESCRIPTOR_BYTES, stream)
-        launch = Launch(self._kernel, grid, self._binder.bind(values), caller(), config, trial)
+        launch = Launch(self.kernel, grid, self._binder.bind(values), caller(), config, trial)
         if enter_hook is not None:
             enter_hook(launch_metadata)
         if not virtual_gpu.installed():
@@ -72,8 +72,8 @@ class Launcher:
     def _require_resources(self, gpu: Gpu) -> None:
         """Raises the error that makes an autotuner pass over a config."""
         for needed, limit, name in (
-            (self._kernel.num_warps * gpu.warp_size, gpu.max_threads_per_block, "threads"),
-            (self._kernel.shared_bytes or 0, gpu.shared_bytes_per_block, "shared memory"),
+            (self.kernel.num_warps * gpu.warp_size, gpu.max_threads_per_block, "threads"),
+            (self.kernel.shared_bytes or 0, gpu.shared_bytes_per_block, "shared memory"),
             (self._tensor_memory_columns, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
         ):
             if needed > limit:

@@ -1,7 +1,7 @@
 """The operations, blocks and values of a TTIR module. Nodes compare by identity."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.ir.location import Frame
@@ -41,6 +41,7 @@ class Op:
     regions: tuple[Region, ...]
     successors: tuple[str, ...]  # block labels
     frames: tuple[Frame, ...]  # innermost first
+    spellings: Mapping[str, str] = field(default_factory=dict)  # `attrs` as MLIR's text
 
 
 @dataclass(frozen=True)

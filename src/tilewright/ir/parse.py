@@ -33,6 +33,10 @@ def parse_module(text: str) -> Module:
     return Module({op.attrs["sym_name"]: op for op in module.regions[0][0].ops})
 
 
+def parse_attribute(text: str) -> Any:
+    return _Parser(text, _Aliases({})).attribute()
+
+
 def _unquote(token: str) -> str:
     raw = _ESCAPE.sub(lambda m: m[2] or bytes([int(m[1], 16)]), token[1:-1].encode())
     return raw.decode(errors="surrogateescape")
@@ -113,23 +117,24 @@ class _Parser:
         name = _unquote(self.next())
         used = self.items("()", self.next)
         successors = self.items("[]", self.next) if self.peek() == "[" else []
-        attrs: dict[str, Any] = {}
+        attrs: list[tuple[str, Any, str]] = []
         if self.accept("<"):
-            attrs |= self.attribute()
+            attrs += self.items("{}", self.named_attribute)
             self.expect(">")
         regions = self.items("()", self.region) if self.peek() == "(" else []
         if self.peek() == "{":
-            attrs |= self.attribute()
+            attrs += self.items("{}", self.named_attribute)
         self.expect(":")
         inputs, outputs = self.signature()
         return Op(
             name,
             operands=tuple(map(self.value, used, inputs)),
             results=tuple(map(self.value, names, outputs)),
-            attrs=attrs,
+            attrs={key: value for key, value, _ in attrs},
             regions=tuple(regions),
             successors=tuple(successors),
             frames=self.location(),
+            spellings={key: text for key, _, text in attrs},
         )
 
     def region(self) -> Region:
@@ -162,24 +167,20 @@ class _Parser:
         return inputs, self.items("()", self.type) if self.peek() == "(" else [self.type()]
 
     def type(self) -> Type:
+        start = self.at
         name = self.next()
         if number := _NUMBER_TYPE.fullmatch(name):
             return Number(name.removeprefix(number[1]), int(number[3]), number[1] == "u")
         if name not in ("tensor", "!tt.ptr", "!tt.tensordesc"):
             self.fail("a type that tilewright knows")
         self.expect("<")
-        result: Type
-        if name == "!tt.ptr":
-            result = Pointer(self.type())
-        elif name == "tensor":
-            result = self.tile()
-        else:
-            # Triton 3.6 wraps the block's shape in `tensor<>`; later versions write it bare.
-            block = self.type() if self.peek() == "tensor" else self.tile()
-            assert isinstance(block, Tile)
-            result = Descriptor(block)
+        # Triton 3.6 wraps a descriptor's shape in `tensor<>`; later versions write it bare.
+        inner = self.type() if name == "!tt.ptr" or self.peek() == "tensor" else self.tile()
         self.skip_to_closing_angle()
-        return result
+        if name == "!tt.ptr":
+            return Pointer(inner, self.text_since(start))
+        assert isinstance(inner, Tile)
+        return inner if name == "tensor" else Descriptor(inner, self.text_since(start))
 
     def tile(self) -> Tile:
         sizes = self.next().split("x")[:-1] if self.peek()[0].isdigit() else []
@@ -188,7 +189,7 @@ class _Parser:
     def attribute(self) -> Any:
         match self.peek():
             case "{":
-                return dict(self.items("{}", self.named_attribute))
+                return {key: value for key, value, _ in self.items("{}", self.named_attribute)}
             case "[":
                 return self.items("[]", self.attribute)
             case "(":
@@ -225,9 +226,16 @@ class _Parser:
             return FloatBits(content, element)
         return content
 
-    def named_attribute(self) -> tuple[str, Any]:
+    def named_attribute(self) -> tuple[str, Any, str]:
+        """Its name, its value and the value's text."""
         name = self.next().strip('"')
-        return name, self.attribute() if self.accept("=") else True
+        if not self.accept("="):
+            return name, True, "unit"
+        start = self.at
+        return name, self.attribute(), self.text_since(start)
+
+    def text_since(self, start: int) -> str:
+        return "".join(self.tokens[start : self.at])
 
     def location(self) -> tuple[Frame, ...]:
         if not self.accept("loc"):

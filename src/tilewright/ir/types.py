@@ -1,6 +1,6 @@
 """The types of TTIR values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Shape = tuple[int, ...]
 
@@ -23,6 +23,7 @@ class Pointer:
     """An address. A pointer to a `Tile` is a block pointer."""
 
     pointee: "Type"
+    spelling: str = field(default="", compare=False, repr=False)  # holds the address space
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Descriptor:
     """A tensor descriptor that moves blocks of the given type."""
 
     block: Tile
+    spelling: str = field(default="", compare=False, repr=False)  # differs between Tritons
 
 
 Type = Number | Pointer | Tile | Descriptor

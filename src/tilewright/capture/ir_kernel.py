@@ -1,0 +1,62 @@
+"""Takes a kernel's TTIR out of Triton, and puts edited TTIR back in, with or without a GPU."""
+
+import hashlib
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.compiler import ASTSource, make_backend
+
+from tilewright.capture.compiled import CapturedKernel, options_of
+from tilewright.capture.frontend import build_module, generic_text
+from tilewright.ir.nodes import Module
+from tilewright.ir.printer import print_module
+
+
+def ttir_of(compiled: Any) -> str:
+    """The TTIR of a `CompiledKernel` in generic form, before any pass."""
+    if isinstance(compiled, CapturedKernel):
+        return compiled.run.kernel.ttir
+    backend = make_backend(compiled.metadata.target)
+    options = backend.parse_options(options_of(compiled))
+    return generic_text(build_module(compiled.src, backend, options))
+
+
+class _Function:
+    """What Triton and capture ask of the `JITFunction` behind a source."""
+
+    params = ()
+    launch_metadata = _repr = None
+
+    def __init__(self, name: str, arg_names: Sequence[str]) -> None:
+        self.__name__, self.arg_names = name, arg_names
+
+
+class IrSource(ASTSource):
+    """A module for `triton.compile`. Unlike a .ttir file, it goes through all of Triton's passes.
+
+    `signature` gives each parameter a name and Triton's spelling of its type: `{"x": "*fp32"}`.
+    """
+
+    def __init__(self, module: Module, signature: Mapping[str, str]) -> None:
+        super().__init__(_Function(module.entry.attrs["sym_name"], list(signature)), {**signature})
+        self.ttir = print_module(module)
+
+    def hash(self) -> str:
+        return hashlib.sha256(f"{self.signature}{self.ttir}".encode()).hexdigest()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        context = arguments[-1]
+        with tempfile.NamedTemporaryFile("w", suffix=".ttir") as file:
+            file.write(self.ttir)
+            file.flush()
+            module = ir.parse_mlir_module(file.name, context)
+        module.context = context
+        return module
+
+
+def compile_ir(module: Module, signature: Mapping[str, str], **options: Any) -> Any:
+    """A `CompiledKernel` for the current GPU, real or virtual: `kernel[x, y, z](*arguments)`."""
+    return triton.compile(IrSource(module, signature), options=options)
