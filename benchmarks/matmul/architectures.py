@@ -9,7 +9,9 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
-from tests.matmul.offline import compile_problem
+import triton
+
+from tests.matmul.offline import compile_problem, leaves_registers_in_flight
 from tilewright.hardware import GPUS, find_gpu
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.explain import label
@@ -49,10 +51,12 @@ def complaint(case) -> str | None:
     problem, plan, gpu = case
     where = f"{gpu.name}: {label(plan)} for {problem}"
     try:
-        used = compile_problem(problem, plan, gpu).metadata.shared
+        compiled = compile_problem(problem, plan, gpu)
     except Exception as error:
         return f"{where} does not compile: {str(error)[-300:]}"
-    bound = shared_bytes(problem, plan, gpu)
+    if triton.__version__.startswith("3.6") and leaves_registers_in_flight(compiled):
+        return f"{where} may overwrite an operand that is in use"
+    used, bound = compiled.metadata.shared, shared_bytes(problem, plan, gpu)
     if used > bound:
         limit = gpu.shared_bytes_per_block
         return f"{where} takes {used} bytes, above the planner's {bound}; the GPU has {limit}"

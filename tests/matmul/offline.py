@@ -1,5 +1,6 @@
 """Runs Triton's whole compiler on the launches of a plan, for a GPU that is not there."""
 
+import re
 from unittest import mock
 
 import torch
@@ -51,6 +52,13 @@ def compile_problem(problem, plan, gpu):
     with mock.patch.object(Launcher, "__call__", instead_of_launching):
         run_job(job, a, b, extras)
     return compiled[0]
+
+
+def leaves_registers_in_flight(compiled):
+    """Whether a loop goes on while Hopper's tensor cores read an operand from registers."""
+    ttgir = compiled.asm["ttgir"]
+    from_registers = re.search(r"ttng.warp_group_dot %.* : tensor<", ttgir)
+    return bool(from_registers and re.search(r"warp_group_dot_wait.*pendings = [1-9]", ttgir))
 
 
 def _compile(kernel: triton.JITFunction, arguments, options, gpu):

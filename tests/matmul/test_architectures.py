@@ -2,9 +2,12 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from tests.matmul.offline import compile_problem
+import triton
+
+from tests.matmul.offline import compile_problem, leaves_registers_in_flight
 from tilewright.hardware import find_gpu
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.problem import Problem
@@ -33,6 +36,11 @@ def main():
         used = compile_problem(problem, plan, gpu).metadata.shared
         assert 0 < used <= shared_bytes(problem, plan, gpu) <= gpu.shared_bytes_per_block, gpu.arch
         print(gpu.arch)
+    if triton.__version__.startswith("3.6"):
+        problem, h100 = replace(problem, weight_dtype="mxfp4"), find_gpu("h100")
+        compiled = compile_problem(problem, decide(problem, h100, {"block_m": 64}).plan, h100)
+        assert "warp_group_dot" in compiled.asm["ttgir"]
+        assert not leaves_registers_in_flight(compiled)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.matmul.oracle import activate, assert_close, layer, ragged_product, randn, route
+from tests.matmul.oracle import (
+    activate,
+    assert_close,
+    layer,
+    ragged_product,
+    randn,
+    random_mxfp4,
+    route,
+)
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -99,7 +107,34 @@ def test_a_scope_constrains_the_forward_pass_only():
     assert_close(a.grad, b.double().sum(1).expand(16, 32))
 
 
-def test_quantised_matmuls_refuse_backward():
-    a, b = randn(16, 32).requires_grad_(), randn(64, 32, dtype=torch.float8_e4m3fn).T
+def test_scales_have_gradients():
+    assert_same_gradients(
+        lambda a, b, rows, columns: tw.matmul(a, b, a_scale=rows, b_scale=columns),
+        lambda a, b, rows, columns: (a.double() * rows) @ (b.double() * columns),
+        *(fp32(16, 32), fp32(32, 64), fp32(16, 1), fp32(1)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_gradients_pass_through_frozen_quantised_weights(kind):
+    counts = [5, 0, 27]
+    if kind == "mxfp4":
+        b, scale, values = random_mxfp4(3, k=64, n=32)
+    else:
+        b, scale = randn(3, 32, 64, dtype=torch.float8_e4m3fn).mT, fp32(3, 1, 32)
+        values = b.double() * scale
+    extras = {"b_scale": scale, "rows_per_expert": torch.tensor(counts, device="cuda")}
+    assert_same_gradients(
+        lambda a: tw.matmul(a, b, activation="swiglu", **extras),
+        lambda a: activate(ragged_product(a, values, counts), "swiglu"),
+        randn(32, 64) / 4,
+        tolerance=3e-2,
+    )
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_quantised_result_refuses_backward(computed):
+    a, b = randn(16, 32).requires_grad_(), randn(32, 64)
+    result = tw.matmul(a, b, out_scale="row" if computed else fp32(1))
     with pytest.raises(tw.UnsupportedError, match="has no backward"):
-        tw.matmul(a, b).sum().backward()
+        (result[0] if computed else result).float().sum().backward()

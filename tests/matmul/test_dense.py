@@ -210,3 +210,32 @@ def test_a_gpu_without_tma():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(tw.UsageError, match=message):
         tw.matmul(**{"a": randn(4, 32), "b": randn(32, 16), **arguments()})
+
+
+@pytest.mark.parametrize("kind", ["tensor", "row"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_computed_scale_takes_the_peak_to_the_top_of_the_range(kind, dtype):
+    a, b = randn(2, 9, 32), randn(32, 2100)
+    a[0, 3] = 0
+    exact = a.double() @ b.double()
+    out, scale = tw.matmul(a, b, out_scale=kind, out_dtype=dtype)
+    peaks = exact.abs().amax(-1, keepdim=True) if kind == "row" else exact.abs().max()
+    assert out.dtype == dtype
+    assert_close(scale, torch.where(peaks == 0, 1, peaks / torch.finfo(dtype).max))
+    assert_close(out.double() * scale, exact, torch.finfo(dtype).eps / 2)
+
+
+def test_a_computed_scale_leaves_out_rows_that_no_expert_owns():
+    a, b, scatter = randn(12, 32), randn(2, 32, 32), torch.randperm(12, device="cuda")
+    counts = scatter.new_tensor([3, 4])
+    out, scale = tw.matmul(a, b, rows_per_expert=counts, scatter=scatter, out_scale="tensor")
+    exact = ragged_product(a[:7], b, [3, 4])
+    assert_close(scale, exact.abs().max() / 448)
+    assert_close(out.double()[scatter[:7]] * scale, exact, 1 / 16)
+
+
+@pytest.mark.parametrize("tma", [False, True])
+def test_mxfp4_with_and_without_tma(tma):
+    a, (b, scale, values) = randn(70, 96), random_mxfp4(k=96, n=80)
+    result = tw.matmul(a, b, b_scale=scale, plan={"tma": tma, "block_m": 64, "block_n": 64})
+    assert_close(result, a.double() @ values.double())

@@ -108,7 +108,6 @@ def test_scopes_nest_and_a_call_overrides_them():
         ({"blok_m": 64}, "no field `blok_m`"),
         ({"scatter": True, "fused_scatter": True, "split_k": 2}, "fused_scatter=True, split_k=2"),
         ({"tma": True, "target": "a100"}, "tma=True cannot apply: a100 has no TMA"),
-        ({"tma": True, "weight_dtype": "mxfp4"}, "tma=True cannot apply"),
         ({"idle_sms": 4, "persistent": False}, "only a persistent kernel"),
         ({"idle_sms": 132}, "idle_sms=132 cannot apply: h100 has only 132"),
         ({"block_k": 512, "num_stages": 16}, "num_stages=16 cannot apply: .* shared memory"),

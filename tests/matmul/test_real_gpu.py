@@ -50,7 +50,10 @@ def test_every_candidate_is_right_and_repeats_its_bits(dtype, weight_dtype, expe
     )
     gpu = gpu_from_properties(torch.cuda.get_device_properties())
     unsteady = []
-    for plan, _ in decide(problem, gpu, {}).ranked:
+    # These once varied from run to run, when Triton 3.6 refilled registers that were in use.
+    tall = {"block_m": 256, "block_n": 128, "block_k": 64, "num_warps": 8, "num_stages": 3}
+    scopes = [{}, {"tma": True}, tall] if weight_dtype == "mxfp4" else [{}]
+    for plan, _ in (entry for fixed in scopes for entry in decide(problem, gpu, fixed).ranked):
         first = call(plan=plan)
         if not all(torch.equal(call(plan=plan), first) for _ in range(40)):
             unsteady.append(plan)

@@ -9,13 +9,13 @@ from tilewright.errors import UsageError
 from tilewright.hardware import find_gpu
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.explain import as_json, as_text
-from tilewright.matmul.planner.problem import ACTIVATIONS
+from tilewright.matmul.planner.problem import ACTIVATIONS, SCALES
 from tilewright.matmul.planner.request import problem_of
 
 _PROBLEM_FLAGS = (
     *("m", "n", "k", "batch", "dtype", "weight_dtype", "out_dtype", "activation"),
     *("max_num_imprecise_acc", "experts", "rows_per_expert", "gather", "scatter"),
-    "batch_invariant",
+    *("scales", "batch_invariant"),
 )
 
 
@@ -33,6 +33,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--dtype", default="bf16", help="fp32, tf32, fp16, bf16 (the default) or fp8")
     add("--weight-dtype", metavar="DTYPE", help="fp8 or mxfp4, under 16-bit activations")
     add("--out-dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp8")
+    add("--scales", choices=SCALES, help="one for each operand, or for each row and column")
     add("--batch", type=int, default=1, metavar="COUNT")
     add("--activation", choices=ACTIVATIONS)
     add(

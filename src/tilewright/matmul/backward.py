@@ -10,13 +10,16 @@ from tilewright.errors import UnsupportedError
 from tilewright.matmul import ops
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.operands import FLOATS, Options
+from tilewright.matmul.quantized import widened
 
 _INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
+_NO_QUANTIZED_BACKWARD = "a matmul with `out_scale` or an fp8 result has no backward"
 
 
 def register_gradients() -> None:
     ops.matmul_op.register_autograd(_matmul_backward, setup_context=_save_matmul)
+    ops.quantize_op.register_autograd(_refuse_backward)
     ops.top_k_op.register_autograd(_top_k_backward, setup_context=_save_top_k)
     ops.combine_op.register_autograd(_combine_backward, setup_context=_save_combine)
 
@@ -29,17 +32,42 @@ def _save_matmul(ctx: Any, inputs: tuple, output: Tensor) -> None:
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, *others = ctx.saved_tensors
     extras, options = Extras(*others), ctx.options
-    scales = extras.a_scale, extras.b_scale, extras.out_scale
-    if any(scale is not None for scale in scales) or not {b.dtype, grad.dtype} <= set(FLOATS):
-        raise UnsupportedError("a matmul with scales, fp8 or mxfp4 has no backward")
     wanted = dict(zip(_INPUTS, ctx.needs_input_grad, strict=True))
+    if extras.out_scale is not None or grad.dtype not in FLOATS:
+        raise UnsupportedError(_NO_QUANTIZED_BACKWARD)
+    # The products see the numbers that the operands stand for, and the scales come in afterwards.
+    operands = {"a": (a, extras.a_scale), "b": (b, extras.b_scale)}
+    dtype = a.dtype if a.dtype in FLOATS else torch.bfloat16
+    grads = _unscaled_gradients(
+        *(widened(*operand, dtype) for operand in operands.values()),
+        extras._replace(a_scale=None, b_scale=None),
+        options,
+        grad,
+        wanted | {name: wanted[name] or wanted[f"{name}_scale"] for name in operands},
+    )
+    for name, (values, scale) in operands.items():
+        if wanted[f"{name}_scale"]:
+            terms = grads[name].float() * values.float()
+            grads[f"{name}_scale"] = terms.sum_to_size(scale.shape).to(scale.dtype)
+        if wanted[name]:
+            grads[name] = widened(grads[name], scale, values.dtype)
+    return tuple(grads.get(name) if wanted[name] else None for name in _INPUTS)
+
+
+def _refuse_backward(ctx: Any, *grads: Tensor) -> None:
+    raise UnsupportedError(_NO_QUANTIZED_BACKWARD)
+
+
+def _unscaled_gradients(
+    a: Tensor, b: Tensor, extras: Extras, options: Options, grad: Tensor, wanted: dict[str, bool]
+) -> dict[str, Tensor]:
     counts = extras.rows_per_expert
     grads: dict[str, Tensor] = {}
 
     def product(left: Tensor, right: Tensor, extras: Extras) -> Tensor:
         plain = Options(batch_invariant=options.batch_invariant)
         result = ops.matmul_op(left, right, *extras, *plain, None)
-        return _owned_rows(result, extras.rows_per_expert)
+        return owned_rows(result, extras.rows_per_expert)
 
     if extras.scatter is not None:
         grad = grad.index_select(0, extras.scatter)
@@ -47,7 +75,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Computed again, since the fused epilogue never wrote it.
         linear = product(a, b, extras._replace(scatter=None, row_weights=None))
     if wanted["row_weights"]:
-        terms = _owned_rows(grad, counts).float() * _activate(linear.float(), options.activation)
+        terms = owned_rows(grad, counts).float() * _activate(linear.float(), options.activation)
         grads["row_weights"] = terms.sum(-1).to(extras.row_weights.dtype)
     if extras.row_weights is not None:
         grad = grad * extras.row_weights[:, None]
@@ -75,14 +103,18 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         else:
             sums = ops.weight_gradient_op(grad.new_ones((grad.shape[0], 1)), grad, counts)[:, 0]
         grads["bias"] = sums.sum_to_size(extras.bias.shape).to(extras.bias.dtype)
-    return tuple(grads.get(name) for name in _INPUTS)
+    return grads
 
 
-def _owned_rows(rows: Tensor, rows_per_expert: Tensor | None) -> Tensor:
+def owned_rows(
+    rows: Tensor, rows_per_expert: Tensor | None, scatter: Tensor | None = None
+) -> Tensor:
     """Zeroes the rows after the last expert's, which the kernel leaves unwritten."""
     if rows_per_expert is None:
         return rows
     owned = torch.arange(rows.shape[0], device=rows.device) < rows_per_expert.sum()
+    if scatter is not None:
+        owned = torch.zeros_like(owned).scatter(0, scatter.long(), owned)
     return torch.where(owned[:, None], rows, 0)
 
 

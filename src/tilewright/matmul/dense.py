@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from tilewright.errors import UsageError
-from tilewright.matmul.backward import register_gradients
+from tilewright.matmul.backward import owned_rows, register_gradients
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.launcher import require_gpu
-from tilewright.matmul.operands import Options
-from tilewright.matmul.ops import multiply
+from tilewright.matmul.operands import FP8, Options, require_dtype
+from tilewright.matmul.ops import multiply, quantize_op
 from tilewright.matmul.planner.constraints import Constraints
 from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.problem import SCALES
 
 _PLAN_FIELDS = tuple(field.name for field in fields(Plan))
 _MXFP4_DTYPES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
@@ -30,7 +31,7 @@ def matmul(
     activation: str | None = None,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
-    out_scale: Tensor | None = None,
+    out_scale: Tensor | str | None = None,
     out_dtype: torch.dtype | None = None,
     rows_per_expert: Tensor | None = None,
     gather: Tensor | None = None,
@@ -39,15 +40,24 @@ def matmul(
     max_num_imprecise_acc: int = 128,
     batch_invariant: bool = False,
     plan: Plan | Mapping[str, Any] | None = None,
-) -> Tensor:
+) -> Any:
     """`a @ b`, with shapes and broadcasting as in `torch.matmul`, and any of these fused in:
 
         out[scatter] = row_weights * activation((a * a_scale)[gather] @ (b * b_scale) + bias)
                        / out_scale
 
     With `rows_per_expert`, `b` is [experts, k, n] and each expert multiplies its own run of rows.
+    An `out_scale` of "tensor" or "row" is computed, and returned after the result.
     `plan` is a whole plan, or constraints on its fields. docs/matmul.md describes each argument.
     """
+    if isinstance(out_scale, str):
+        if out_scale not in SCALES:
+            raise UsageError(f"`out_scale` must be a tensor or one of {SCALES}, not {out_scale!r}")
+        narrow = out_dtype or FP8[0]
+        require_dtype("out_dtype", narrow, FP8)
+        per_row, out_scale, out_dtype = out_scale == "row", None, torch.float32
+    else:
+        narrow = None
     extras = Extras(
         bias, a_scale, b_scale, out_scale, rows_per_expert, gather, scatter, row_weights
     )
@@ -63,8 +73,14 @@ def matmul(
     options = Options(activation, out_dtype, max_num_imprecise_acc, batch_invariant)
     constraints = constraints_of("plan", plan)
     if a.dim() == 2 and b.dim() == (2 if rows_per_expert is None else 3):
-        return multiply(a, b, extras, options, constraints)
-    return _broadcast(a, b, extras, options, constraints)
+        out = multiply(a, b, extras, options, constraints)
+    else:
+        out = _broadcast(a, b, extras, options, constraints)
+    if narrow is None:
+        return out
+    if out.dim() == 0:
+        raise UsageError("a computed `out_scale` needs a result with at least one dimension")
+    return quantize_op(owned_rows(out, rows_per_expert, scatter), narrow, per_row)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -13,13 +13,15 @@ from tilewright.matmul.kernels.variant import Extras, Variant
 from tilewright.matmul.launcher import Launcher, overlaps_launches
 from tilewright.matmul.operands import Operands
 from tilewright.matmul.planner.plan import Plan
-from tilewright.matmul.planner.problem import ELEMENT_BYTES, ceil_div
+from tilewright.matmul.planner.problem import ELEMENT_BYTES, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
     has_tf32,
     imprecise_products,
     needs_finish,
     program_count,
+    programs_per_sm,
     step_count,
+    uses_warpgroup_mma,
 )
 
 _FINISH_BLOCK_N = 512
@@ -67,6 +69,8 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     if problem.batch_invariant:
         # Whether a multiply and an add are fused may differ from one tile shape to another.
         options["enable_fp_fusion"] = False
+    if variant.await_products and programs_per_sm(problem, plan, gpu) > 1 and plan.num_warps == 8:
+        options["maxnreg"] = 128  # another program on the SM must hide the wait
     if gpu.vendor == "amd":
         for name in "waves_per_eu", "matrix_instr_nonkdim", "kpack":
             options[name] = getattr(plan, name)
@@ -94,7 +98,8 @@ def _variant(
 ) -> Variant:
     problem = operands.problem
     a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
-    clipped_by_tma = a_rank > 0 and b_rank > 0
+    mxfp4 = problem.weight_dtype == "mxfp4"
+    clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4  # its scales come through pointers
     return Variant(
         block_m=plan.block_m,
         block_n=plan.block_n,
@@ -113,11 +118,21 @@ def _variant(
         even_k=clipped_by_tma or steps * plan.block_k * plan.split_k == problem.k,
         partial=needs_finish(problem, plan),
         activation=problem.activation or "none",
-        mxfp4=problem.weight_dtype == "mxfp4",
+        mxfp4=mxfp4,
         input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
         imprecise_products=imprecise_products(problem, plan, gpu),
+        await_products=_overwrites_operands(problem, plan, gpu),
         overlap_launch=overlaps_launches(gpu),
     )
+
+
+def _overwrites_operands(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
+    """Whether Triton may refill an operand's registers while Hopper's tensor cores still read them.
+
+    Weights that are widened go that way. Triton 3.8 has the fix (triton-lang/triton#9514).
+    """
+    in_registers = problem.weight_dtype != problem.dtype and uses_warpgroup_mma(problem, plan, gpu)
+    return in_registers and gpu.arch == "sm_90" and triton.__version__.startswith(("3.6", "3.7"))
 
 
 def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]:
@@ -129,7 +144,9 @@ def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]
     a = out = None
     if operands.a_copyable:
         a = _window((batches, problem.m, problem.k), strides.a, plan.block_m, plan.block_k)
-    b = _window((batches, problem.n, problem.k), strides.b, plan.block_n, plan.block_k)
+    packing = 2 if problem.weight_dtype == "mxfp4" else 1
+    b_shape = batches, problem.n, problem.k // packing
+    b = _window(b_shape, strides.b, plan.block_n, plan.block_k // packing)
     out_bytes = ELEMENT_BYTES[problem.out_dtype]
     piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
     boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))

@@ -17,6 +17,7 @@ DTYPE_NAMES = {
     torch.float8_e5m2: "fp8",
 }
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
 
 
@@ -89,6 +90,7 @@ def describe(
         dtype=dtype,
         weight_dtype=weight_dtype,
         out_dtype=DTYPE_NAMES[out_dtype],
+        scales=_kind_of_scales(extras.a_scale, None if mxfp4 else extras.b_scale),
         activation=options.activation,
         max_num_imprecise_acc=options.max_num_imprecise_acc,
         experts=0 if extras.rows_per_expert is None else b.shape[0],
@@ -123,6 +125,11 @@ def _dtype_names(a: torch.Tensor, b: torch.Tensor, tf32: bool) -> tuple[str, str
             "unless `a` has 16 bits and `b` is fp8 or mxfp4"
         )
     return ("tf32", "tf32") if tf32 else (dtype, weight_dtype)
+
+
+def _kind_of_scales(*scales: torch.Tensor | None) -> str | None:
+    sizes = [scale.numel() for scale in scales if scale is not None]
+    return ("row" if max(sizes) > 1 else "tensor") if sizes else None
 
 
 def _count_rows(a: torch.Tensor, b: torch.Tensor, extras: Extras) -> int:

@@ -6,7 +6,7 @@ import functools
 import torch
 from torch import Tensor
 
-from tilewright.matmul import routing
+from tilewright.matmul import quantized, routing
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.operands import Options, result_type
 from tilewright.matmul.planner.constraints import Constraints, in_scope
@@ -87,6 +87,10 @@ combine_op = torch.library.custom_op("tilewright::combine", routing.run_combine,
 weight_gradient_op = torch.library.custom_op(
     "tilewright::weight_gradient", routing.run_weight_gradient, mutates_args=()
 )
+quantize_op = torch.library.custom_op(
+    "tilewright::quantize", quantized.run_quantize, mutates_args=()
+)
+quantize_op.register_fake(quantized.quantized_like)
 
 
 @top_k_op.register_fake

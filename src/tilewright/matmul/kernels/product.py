@@ -107,6 +107,11 @@ def tile_product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.co
                 total = _multiply(b_tile, a_tile, total, V)
             else:
                 total = _multiply(a_tile, b_tile, total, V)
+        if V.await_products:
+            # Any use of the sum makes Triton wait for it. ptxas then drops the move.
+            total = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1
+            )
     if V.swap_operands:
         total = total.T
     return total

@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     mxfp4: bool
     input_precision: str
     imprecise_products: int  # 0 leaves the whole sum to the tensor cores
+    await_products: bool  # each step's product ends before the next step begins
     overlap_launch: bool
 
 

@@ -135,6 +135,9 @@ def _memory_bytes(problem: Problem, plan: Plan, gpu: Gpu, slots: int) -> float:
     weights = expected_weights(problem)
     b_bytes = weights * problem.n * problem.k * ELEMENT_BYTES[problem.weight_dtype]
     out_bytes = problem.batch * problem.m * problem.out_n * ELEMENT_BYTES[problem.out_dtype]
+    if problem.scales == "row":
+        a_bytes += 4 * problem.batch * problem.m
+        b_bytes += 4 * weights * problem.n
     # Half of L2 is what stays: each side of the chip keeps its own copy of what it reads.
     kept_bytes = gpu.l2_bytes / 2
     row_tiles = expected_row_tiles(problem, plan.block_m) / weights

@@ -7,6 +7,7 @@ from tilewright.errors import UsageError
 # mxfp4 is two values to a byte, and one more byte of scale for each 32.
 ELEMENT_BYTES = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "fp8": 1, "mxfp4": 0.5}
 ACTIVATIONS = ("gelu", "gelu_tanh", "swiglu")
+SCALES = ("tensor", "row")  # one number for each operand, or one for each row of a and column of b
 MXFP4_GROUP = 32
 # Tile corners are 32-bit, and the last tile may overhang. Offsets in memory are 64-bit.
 MAX_DIMENSION = 2**31 - 2**20
@@ -23,6 +24,7 @@ class Problem:
     dtype: str = "bf16"
     weight_dtype: str = "bf16"
     out_dtype: str = "bf16"
+    scales: str | None = None
     activation: str | None = None
     max_num_imprecise_acc: int = 128
     experts: int = 0
@@ -40,10 +42,9 @@ class Problem:
             _require_rows_per_expert(self.rows_per_expert, self.experts, self.m)
         _require_count("max_num_imprecise_acc", self.max_num_imprecise_acc, 32)
         _require_dtypes(self)
-        if self.activation is not None and self.activation not in ACTIVATIONS:
-            raise UsageError(
-                f"`activation` must be None or one of {ACTIVATIONS}, not {self.activation!r}"
-            )
+        for name, choices in ("activation", ACTIVATIONS), ("scales", SCALES):
+            if (given := getattr(self, name)) is not None and given not in choices:
+                raise UsageError(f"`{name}` must be None or one of {choices}, not {given!r}")
         if self.activation == "swiglu" and self.n % 2:
             raise UsageError(f"`activation` 'swiglu' pairs up columns, but n is {self.n}")
         if self.batch != 1 and (self.experts or self.gather or self.scatter):

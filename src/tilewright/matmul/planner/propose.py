@@ -13,6 +13,7 @@ from tilewright.matmul.planner.tiles import Tile, tiles_for
 
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64)
 _MIN_STEPS_PER_SPLIT = 2
+_LONG_SUM_STEPS = 128
 _AMD_DIES = 8
 
 
@@ -44,8 +45,13 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
     }
     if tile.persistent and problem.experts:
         # Gathered rows hold their pointers in registers, which leaves room for only a small
-        # piece. Other rows leave fastest all at once, even at the price of a stage.
-        fields |= {"epilogue_subtile": 4} if problem.gather else {"num_stages": 3}
+        # piece. Other rows leave fastest all at once, which after a short sum is worth a stage.
+        in_pieces = problem.gather or problem.k > _LONG_SUM_STEPS * block_k
+        fields |= {"epilogue_subtile": 4} if in_pieces else {"num_stages": 3}
+        weight_bytes = problem.n * problem.k * ELEMENT_BYTES[problem.weight_dtype]
+        band_bytes = 16 * tile.block_m * problem.k * ELEMENT_BYTES[problem.dtype]
+        if band_bytes <= gpu.l2_bytes / 2 < weight_bytes:
+            fields["group_m"] = 16  # each band reads the weights from memory again
     if 0 < problem.m <= 2 * tile.block_m * problem.experts:
         fields["group_m"] = 16  # a band's edge that cuts an expert reads its weights twice
     if gpu.vendor == "amd":

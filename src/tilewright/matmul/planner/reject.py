@@ -58,13 +58,6 @@ def _missing_features(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Object
         yield Objection(("tma",), f"{gpu.name} has no TMA")
     if plan.tma and not problem.aligned:
         yield Objection(("tma",), "TMA needs contiguous weights, aligned to 16 bytes")
-    if problem.weight_dtype == "mxfp4":
-        # Both gave results that varied from run to run on an H100 with Triton 3.6. The cause is
-        # not known, so a tile joins the planner's list only after the test of repeated bits.
-        if plan.tma:
-            yield Objection(("tma",), "with TMA, mxfp4 gives unsteady results")
-        if plan.block_m > 128:
-            yield Objection(("block_m",), "above 128 rows, mxfp4 gives unsteady results")
     if plan.kpack > 1 and gpu.arch == "gfx950":
         yield Objection(("kpack",), "gfx950's instructions already read 16 bytes")
     if gpu.vendor != "amd":

@@ -30,6 +30,7 @@ def plan(
     batch: int = 1,
     weight_dtype: object = None,
     out_dtype: object = None,
+    scales: str | None = None,
     activation: str | None = None,
     max_num_imprecise_acc: int = 128,
     experts: int = 0,
@@ -41,9 +42,9 @@ def plan(
 ) -> Plan:
     """The plan for [m, k] @ [k, n] on `target`, with weights laid out as `nn.Linear` has them.
 
-    A dtype is torch's, or one of fp32, tf32, fp16, bf16, fp8 and mxfp4. With `experts`, the m rows
-    are taken to choose an expert at random, unless `rows_per_expert` gives the counts. Any field of
-    `Plan` may be given as a constraint.
+    A dtype is torch's, or one of fp32, tf32, fp16, bf16, fp8 and mxfp4. `scales` is "tensor" or
+    "row". With `experts`, the m rows are taken to choose an expert at random, unless
+    `rows_per_expert` gives the counts. Any field of `Plan` may be given as a constraint.
     """
     if not isinstance(target, str):
         raise UsageError(f"`target` must be the name of a GPU or an architecture, not {target!r}")
@@ -55,6 +56,7 @@ def plan(
         dtype=dtype,
         weight_dtype=weight_dtype,
         out_dtype=out_dtype,
+        scales=scales,
         activation=activation,
         max_num_imprecise_acc=max_num_imprecise_acc,
         experts=experts,

@@ -101,7 +101,10 @@ def shared_bytes(problem: Problem, plan: Plan, gpu: Gpu) -> int:
 def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     """An estimate for each thread: the accumulators, and the pointers of what TMA does not load."""
     threads = plan.num_warps * gpu.warp_size
-    values = plan.block_m * plan.block_n * (2 if promotes_sums(problem, gpu) else 1)
+    values = plan.block_m * plan.block_n
+    if promotes_sums(problem, gpu):  # a short accumulator for one instruction of each warpgroup
+        left, right = sides(problem, plan)
+        values += min(left, plan.num_warps // 4 * WARPGROUP_LINES or left) * right
     if not problem.aligned:
         values += (plan.block_m + plan.block_n) * plan.block_k
     return values // threads + _ADDRESS_REGISTERS

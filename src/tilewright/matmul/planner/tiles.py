@@ -50,6 +50,7 @@ _PROMOTED_FP8 = (
     Tile(64, 64, 256, 4, 3, splittable=True),
     Tile(64, 128, 128, 4, 4),
     Tile(64, 128, 256, 4, 4),
+    Tile(128, 128, 128, 4, 3),
     Tile(128, 128, 256, 8, 3, persistent=True),
 )
 # Decoding takes more instructions than multiplying, so many warps must be resident.

@@ -1,0 +1,55 @@
+"""To and from narrow types, outside the matmul kernel."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tilewright.hardware import Gpu
+from tilewright.matmul.kernels.quantize import quantize_kernel
+from tilewright.matmul.launcher import Launcher, Prepared, overlaps_launches, signature
+from tilewright.matmul.planner.problem import MXFP4_GROUP
+
+_BLOCK = 2048
+
+_launchers: Prepared[Launcher] = Prepared()
+
+
+def run_quantize(wide: Tensor, dtype: torch.dtype, per_row: bool) -> tuple[Tensor, Tensor]:
+    """An fp32 tensor as fp8, and the scales that bring each row's, or its one, peak into range."""
+    wide = wide.contiguous()
+    out, scales = quantized_like(wide, dtype, per_row)
+    if wide.numel() == 0:
+        return out, scales.fill_(1)
+    peaks = torch.linalg.vector_norm(wide, math.inf, dim=-1 if per_row else None)
+
+    def prepare(gpu: Gpu) -> Launcher:
+        fixed = wide.shape[-1], per_row, _BLOCK, overlaps_launches(gpu)
+        return Launcher(quantize_kernel, gpu, math.prod(wide.shape[:-1]), fixed)
+
+    device = wide.get_device()
+    launch = _launchers.find((signature(wide), dtype, per_row), device, prepare)
+    launch(device, wide, peaks, out, scales)
+    return out, scales
+
+
+def quantized_like(wide: Tensor, dtype: torch.dtype, per_row: bool) -> tuple[Tensor, Tensor]:
+    scales_shape = (*wide.shape[:-1], 1) if per_row else ()
+    return wide.new_empty(wide.shape, dtype=dtype), wide.new_empty(scales_shape)
+
+
+def widened(values: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The numbers that an operand and its scale stand for."""
+    if values.dtype == torch.uint8:
+        return _decoded(values.mT, scale.mT).to(dtype).mT  # type: ignore[union-attr]
+    return values.to(dtype) if scale is None else (values.float() * scale).to(dtype)
+
+
+def _decoded(packed: Tensor, scales: Tensor) -> Tensor:
+    """mxfp4 along the last dimension. A code is a sign, 2 bits of exponent and 1 of mantissa."""
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+    # In fp16's low exponents, as at the bottom of e2m1's, the subnormals fall into place.
+    bits = (codes & 7).to(torch.int16) << 9
+    values = torch.where(codes > 7, -(2.0**14), 2.0**14) * bits.view(torch.float16).float()
+    factors = torch.exp2(scales.float() - 127)
+    return (values.unflatten(-1, (-1, MXFP4_GROUP)) * factors[..., None]).flatten(-2)
