@@ -3,9 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Protocol, Self
 
 from tilewright.capture.launch import Launch
 from tilewright.check import deferred, limits, origins
@@ -33,6 +33,27 @@ _ADDRESS_REASONS = frozenset(
 )
 
 
+class Runner(Protocol):
+    """Makes the one run of a launch that counts, and may record it."""
+
+    def prepare(self, launch: Launch) -> Job: ...
+
+    def run(
+        self, job: Job, settings: Settings, progress: Callable[[int], None], known: Sequence[Fault]
+    ) -> Outcome:
+        """`known` holds the faults that showed only in another order of the programs."""
+
+
+class _PlainRunner:
+    def prepare(self, launch: Launch) -> Job:
+        return prepare(launch)
+
+    def run(
+        self, job: Job, settings: Settings, progress: Callable[[int], None], known: Sequence[Fault]
+    ) -> Outcome:
+        return job.executable.run(job.arguments, settings, progress)
+
+
 class Checker:
     def __init__(
         self,
@@ -40,7 +61,9 @@ class Checker:
         emit: Callable[[Finding], None],
         progress: Callable[[Launch, int, int], None] | None = None,
         output: Callable[[str], None] | None = None,
+        runner: Runner | None = None,
     ) -> None:
+        self._runner = runner or _PlainRunner()
         self._options, self._gpu = options, options.gpu
         self._emit, self._progress, self._output = emit, progress, output
 
@@ -63,7 +86,7 @@ class Checker:
                 f"{launch.caller}: cannot check `{launch.kernel.name}` on {programs} programs; "
                 f"the limit is {MAX_PROGRAMS}"
             )
-        job = prepare(launch)
+        job = self._runner.prepare(launch)
         settings = Settings(
             grid=launch.grid,
             threads=self._options.threads,
@@ -94,7 +117,7 @@ class Checker:
             for finding in shake(job, settings, self._progress_of(job)):
                 self._emit(finding)
         reversed_races = self._races_in_reverse(job, settings)
-        outcome = job.executable.run(job.arguments, settings, self._progress_of(job))
+        outcome = self._runner.run(job, settings, self._progress_of(job), reversed_races)
         if reversed_races and not any(fault.reason in RACES for fault in outcome.faults):
             return replace(outcome, faults=outcome.faults + reversed_races)
         return outcome
@@ -112,7 +135,7 @@ class Checker:
     def _check_addresses(self, job: Job, settings: Settings) -> Outcome:
         deferred.settle(job.storages(Use.STEERS), set())
         only = replace(settings, addresses_only=True)
-        outcome = job.executable.run(job.arguments, only, self._progress_of(job))
+        outcome = self._runner.run(job, only, self._progress_of(job), ())
         hangs = any(fault.reason in ("deadlock", "step_limit") for fault in outcome.faults)
         if not settings.undo and not hangs:
             deferred.defer(job, functools.partial(self._compute, settings=settings))

@@ -1,7 +1,7 @@
 """The command-line options that `tilewright check` and the pytest plugin share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Each is None unless given, so that pyproject.toml can supply it.
@@ -47,10 +47,15 @@ _OUTPUTS = {
 }
 
 
-def add_flags(add: Callable[..., object], prefix: str = "") -> None:
+def add_settings(add: Callable[..., object], names: Iterable[str], prefix: str = "") -> None:
     """`add` is argparse's `add_argument` or pytest's `addoption`."""
-    for name, details in _SETTINGS.items():
-        add(f"--{prefix}{name}", default=None, **details)
+    for name in names:
+        add(f"--{prefix}{name}", default=None, **_SETTINGS[name])
+
+
+def add_flags(add: Callable[..., object], prefix: str = "") -> None:
+    """All settings, and the outputs."""
+    add_settings(add, _SETTINGS, prefix)
     for name, description in _OUTPUTS.items():
         add(f"--{prefix}{name}", default=None, metavar="FILE", help=description)
 
@@ -66,5 +71,5 @@ def given_outputs(flags: argparse.Namespace, prefix: str = "") -> dict[str, str]
 
 
 def _given(flags: argparse.Namespace, prefix: str, names: list[str]) -> dict[str, Any]:
-    values = {name: getattr(flags, f"{prefix}{name}".replace("-", "_")) for name in names}
+    values = {name: getattr(flags, f"{prefix}{name}".replace("-", "_"), None) for name in names}
     return {name.replace("-", "_"): value for name, value in values.items() if value is not None}

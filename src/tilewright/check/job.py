@@ -9,6 +9,7 @@ from tilewright.capture.launch import Descriptor, Launch, Pointer, Scalar
 from tilewright.check.finding import Finding, Severity
 from tilewright.cpu.code import Use
 from tilewright.cpu.compile import Compiled, Site, compile_kernel
+from tilewright.cpu.lower.notes import Tracing
 from tilewright.cpu.run import Argument, Executable
 from tilewright.ir.location import user_frames
 
@@ -78,13 +79,13 @@ def finding_at(
     )
 
 
-def prepare(launch: Launch) -> Job:
-    return Job(launch, _executable(launch.kernel.ttir), tuple(_flatten(launch)))
+def prepare(launch: Launch, tracing: Tracing = Tracing.OFF) -> Job:
+    return Job(launch, _executable(launch.kernel.ttir, tracing), tuple(_flatten(launch)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _executable(ttir: str) -> Executable:
-    return Executable(compile_kernel(ttir))
+def _executable(ttir: str, tracing: Tracing) -> Executable:
+    return Executable(compile_kernel(ttir, tracing))
 
 
 def _flatten(launch: Launch) -> Iterator[Argument]:

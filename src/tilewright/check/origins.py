@@ -35,7 +35,8 @@ _lock = threading.Lock()
 
 def first_origin(job: Job) -> int:
     launch = job.launch
-    key = (launch.kernel.digest, launch.caller, launch.config)
+    # Traced code has more sites than the same kernel untraced.
+    key = (launch.kernel.digest, len(job.compiled.sites), launch.caller, launch.config)
     with _lock:
         if key not in _by_launch:
             first = _sources[-1].first + len(_sources[-1].compiled.sites) if _sources else 1

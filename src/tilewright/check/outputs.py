@@ -24,7 +24,7 @@ class Outputs:
         if len(set(self._paths.values())) < len(self._paths):
             raise UsageError("two outputs go to the same place: give each its own file")
         for path in filter(None, self._paths.values()):
-            _require_writable(path)
+            require_writable(path)
 
     @property
     def takes_stdout(self) -> bool:
@@ -58,7 +58,7 @@ class Outputs:
         return for_stdout
 
 
-def _require_writable(path: Path) -> None:
+def require_writable(path: Path) -> None:
     nearest = next(each for each in (path, *path.parents) if os.access(each, os.F_OK))
     if nearest == path and path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")

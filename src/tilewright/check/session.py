@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.capture.interception import intercept, require_support
 from tilewright.capture.launch import Launch
@@ -18,6 +18,9 @@ from tilewright.check.options import Options
 from tilewright.check.report import Report
 from tilewright.check.settings import Settings, load_settings
 from tilewright.errors import TilewrightError
+
+if TYPE_CHECKING:
+    from tilewright.check.checker import Runner
 
 _sessions: list["Session"] = []  # process-wide, because a launch may come from any thread
 
@@ -32,17 +35,32 @@ def check(**options: Any) -> Iterator[Report]:
     Unless the process already uses a real GPU, the first block installs the virtual GPU for
     good: create `cuda` tensors inside or after it. An enclosing check sees the findings too.
     """
-    outer = _sessions[-1].settings.options if _sessions else None
-    inherited = _as_keywords(outer) if outer else {}
-    session = Session(load_settings([Path.cwd()], {**inherited, **options}), Console())
+    session = Session(block_settings(options), Console())
     with session.running():
         yield session.report
 
 
-class Session:
-    """`judges_nested=False` leaves the findings of a nested `check` to whoever opened it."""
+def block_settings(options: dict[str, Any]) -> Settings:
+    """`options`, over those of the enclosing check or else of `[tool.tilewright]`."""
+    inherited = _as_keywords(_sessions[-1].settings.options) if _sessions else {}
+    return load_settings([Path.cwd()], {**inherited, **options})
 
-    def __init__(self, settings: Settings, console: Console, *, judges_nested: bool = True) -> None:
+
+class Session:
+    """`judges_nested=False` leaves the findings of a nested `check` to whoever opened it.
+
+    Without a `runner` of its own, a session has that of the enclosing one.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        console: Console,
+        *,
+        judges_nested: bool = True,
+        runner: "Runner | None" = None,
+    ) -> None:
+        self._runner = runner
         self.settings = settings
         self.report = Report()
         self.crashed = False  # whether tilewright itself raised an exception by mistake
@@ -66,6 +84,7 @@ class Session:
             self._present_gpu()
             if self._outer is not None:
                 stack.callback(self._outer._present_gpu)
+                self._runner = self._runner or self._outer._runner
             _sessions.append(self)
             stack.callback(_sessions.remove, self)
             stack.callback(self.discard_spool)
@@ -76,6 +95,7 @@ class Session:
                     lambda finding: self.record(Report(findings=[finding])),
                     self._console.progress,
                     self._console.kernel_output,
+                    self._runner,
                 )
             )
             stack.enter_context(children.first_in_spawned_children(join_parent, self._ticket, True))

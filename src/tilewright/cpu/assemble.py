@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tilewright.cpu.code import COMBINERS, Flag, Instr, Reg, dtype_name
+from tilewright.cpu.code import COMBINERS, NOTES, Flag, Instr, Reg, dtype_name
 from tilewright.cpu.slices import Graph
 
 # The operands whose own shape an instruction looks at. Any other may skip its broadcast.
 _SHAPED_OPERANDS = {
     **dict.fromkeys(("load", "store", "atomic", "histogram", "assert"), 1),
     **dict.fromkeys(("reshape", "trans", "cat", "join", "stride", "gather", "dot"), 3),
-    **dict.fromkeys((*COMBINERS, "print", "repeat"), 1 << 30),
+    **dict.fromkeys((*COMBINERS, *NOTES, "print", "repeat"), 1 << 30),
 }
 
 

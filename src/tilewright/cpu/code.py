@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tilewright.ir import types
 from tilewright.ir.location import Frame
@@ -18,6 +19,7 @@ ANY_LANES: Shape = (0,)
 
 ACCESSES = frozenset({"load", "store", "atomic"})
 COMBINERS = frozenset({"reduce", "scan", "map"})
+NOTES = frozenset({"note", "note_turn", "note_access"})  # only traced code has them
 
 
 def dtype_name(element: Element) -> str:
@@ -81,6 +83,7 @@ class Instr:
     text: str = ""  # for people: an assertion's message, or what an access or a check is
     combiner: "Instr | None" = None  # the instruction whose combiner this one is part of
     site: int = -1
+    op: int = -1  # in traced code, the number of the noted op that this is part of
 
 
 @dataclass
@@ -91,3 +94,4 @@ class Function:
     instrs: list[Instr]
     # What `tl.multiple_of` and its kin say of a register: a value for each dimension.
     hints: Mapping[Reg, Mapping[str, tuple[int, ...]]] = field(default_factory=dict)
+    ops: list[dict[str, Any]] = field(default_factory=list)  # what its notes refer to

@@ -14,6 +14,7 @@ from tilewright.cpu.assemble import assemble, skip_broadcasts
 from tilewright.cpu.code import ACCESSES, Flag, Instr, Reg, dtype_name
 from tilewright.cpu.discarded import fill_discarded_lanes
 from tilewright.cpu.lower.control import lower
+from tilewright.cpu.lower.notes import Tracing
 from tilewright.cpu.vectors import mark_vector_widths
 from tilewright.ir.location import Frame
 from tilewright.ir.parse import parse_module
@@ -49,20 +50,23 @@ class Compiled:
     loops: bool  # or anything else that makes `work` far too low
     frames: list[list[list[Any]]]
     sites: list[list[Any]]  # kept as JSON has them, since most launches need none
+    ops: list[dict[str, Any]]  # what the notes of traced code refer to
+    site_ops: list[int]  # in traced code, the op that each site is part of, or -1
 
     def site(self, number: int) -> Site:
         name, text, frames, shape, *rest = self.sites[number]
         return Site(name, text, tuple(Frame(*f) for f in self.frames[frames]), tuple(shape), *rest)
 
 
-def compile_kernel(ttir: str) -> Compiled:
-    key = hashlib.sha256(_compiler_version() + ttir.encode(errors="surrogateescape")).hexdigest()
+def compile_kernel(ttir: str, tracing: Tracing = Tracing.OFF) -> Compiled:
+    recipe = _compiler_version() + bytes([tracing]) + ttir.encode(errors="surrogateescape")
+    key = hashlib.sha256(recipe).hexdigest()
     if entry := read_entry(f"code/{key}"):
         checksum, _, content = entry.partition(b"\n")
         # The engine trusts its input, so a damaged entry must never reach it.
         if checksum == hashlib.sha256(content).hexdigest().encode():
             return Compiled(**json.loads(content))
-    compiled = _compile(ttir)
+    compiled = _compile(ttir, tracing)
     content = json.dumps(vars(compiled)).encode()
     write_entry(f"code/{key}", hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
     return compiled
@@ -75,8 +79,8 @@ def _compiler_version() -> bytes:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
-def _compile(ttir: str) -> Compiled:
-    function = lower(parse_module(ttir))
+def _compile(ttir: str, tracing: Tracing) -> Compiled:
+    function = lower(parse_module(ttir), tracing)
     parameters = function.parameters
     mark_vector_widths(function)
     skip_broadcasts(function.instrs)
@@ -95,7 +99,7 @@ def _compile(ttir: str) -> Compiled:
         wild_uses |= use.value if wild else 0
         for index in sources[access]:
             uses[index] |= use.value
-    addresses = slices.addresses_only(instrs)
+    addresses = None if tracing == Tracing.VALUES else slices.addresses_only(instrs)
     frames = {f: number for number, f in enumerate(dict.fromkeys(i.frames for i in body))}
 
     return Compiled(
@@ -108,6 +112,8 @@ def _compile(ttir: str) -> Compiled:
         loops=any(i.name in _SLOW or i.flags & Flag.PER_LANE for i in body),
         frames=[[list(asdict(frame).values()) for frame in chain] for chain in frames],
         sites=[[*_describe(i, frames[i.frames]), sources.get(i, [])] for i in body],
+        ops=function.ops,
+        site_ops=[i.op for i in body] if tracing else [],
     )
 
 

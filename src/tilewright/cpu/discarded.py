@@ -8,7 +8,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from tilewright.cpu.code import ACCESSES, COMBINERS, Instr, Reg
+from tilewright.cpu.code import ACCESSES, COMBINERS, NOTES, Instr, Reg
 from tilewright.cpu.slices import Graph
 
 # Every other instruction makes each lane of its result from the same lane of its operands.
@@ -36,7 +36,7 @@ def fill_discarded_lanes(instrs: Sequence[Instr]) -> None:
         return len(instr.results) == 1 and len(graph.writers[instr.results[0]]) == 1
 
     for instr in instrs:
-        for reg in instr.operands:
+        for reg in instr.operands if instr.name not in NOTES else ():
             readers[reg].append(instr)
         if is_plain(instr) and (instr.name == "reshape" or instr.name not in _NOT_LANEWISE):
             (result,) = instr.results

@@ -9,7 +9,7 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -50,6 +50,21 @@ Argument = Tensor | bool | int | float
 
 
 @dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """What traced code is to record. Past a budget, the least wanted programs go first."""
+
+    programs: Sequence[int]  # the most wanted first
+    ops_bytes: int
+    program_bytes: int  # past this, one program's ops are cut short
+    values_bytes: int
+    writes_bytes: int  # for the stores and atomics of all other programs; they fit, or none is kept
+
+    def pack(self) -> bytes:
+        budgets = (self.ops_bytes, self.program_bytes, self.values_bytes, self.writes_bytes)
+        return array("q", (*budgets, len(self.programs), *self.programs)).tobytes()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     grid: tuple[int, int, int]
     threads: int | None = None  # at most; by default, one for each core
@@ -61,6 +76,7 @@ class Settings:
     undo: bool = False  # leave memory as it was
     watch_finite: bool = False
     per_lane: bool = False  # take no shortcut, so that tests can check the shortcuts
+    wishes: Wishes | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +117,8 @@ class Outcome:
     printed: list[Printed]
     print_cut: bool
     races_cut: bool  # a tensor has so many races that only some were examined
+    recording: bytes = b""  # what `Settings.wishes` asked for
+    undone: bool = False
 
 
 class _Loaded:
@@ -129,35 +147,37 @@ class Executable:
         settings: Settings,
         progress: Callable[[int], None] | None = None,
         before_undo: Callable[[list[tuple[int, int]]], None] | None = None,
+        undo_if: Callable[[Outcome], bool] | None = None,
     ) -> Outcome:
-        """`before_undo` gets ranges of addresses that hold everything the launch wrote."""
+        """`before_undo` gets ranges of addresses that hold everything the launch wrote.
+
+        `undo_if` decides, from the outcome, whether to leave memory as it was after all.
+        """
         library = engine()
         code = self._addresses if settings.addresses_only else self._whole
-        words = self._pack(arguments, settings)
+        words = self._pack(arguments, settings, settings.undo or undo_if is not None)
+        wishes = settings.wishes.pack() if settings.wishes else None
         brief = not self.compiled.loops and self.compiled.work * math.prod(settings.grid) < _BRIEF
         with _one_launch:
-            job = None
+            job, outcome, undo = None, None, settings.undo
             try:
-                job = library.tw_start(code.handle, words, brief)
+                job = library.tw_start(code.handle, words, brief, wishes)
                 while job and (done := library.tw_wait(job, _POLL_MS)) >= 0:
                     if progress:
                         progress(done)
-                result = json.loads(library.tw_result(job)) if job else None
-                if result and before_undo:
+                outcome = _outcome_of(job, wishes is not None) if job else None
+                if outcome and before_undo:
                     before_undo(json.loads(library.tw_changed(job)))
+                if outcome and undo_if and undo_if(outcome):
+                    outcome, undo = replace(outcome, undone=True), True
             finally:
                 if job:
-                    library.tw_finish(job, settings.undo)
-        if not result or result["out_of_memory"]:
+                    library.tw_finish(job, undo)
+        if not outcome:
             raise UnsupportedError("this machine has too little memory to check the launch")
-        return Outcome(
-            [Fault(**fault) for fault in result["faults"]],
-            [Printed(**line) for line in result["printed"]],
-            bool(result["print_cut"]),
-            bool(result["races_cut"]),
-        )
+        return outcome
 
-    def _pack(self, arguments: Sequence[Argument], settings: Settings) -> bytes:
+    def _pack(self, arguments: Sequence[Argument], settings: Settings, undoable: bool) -> bytes:
         compiled, programs = self.compiled, math.prod(settings.grid)
         lanes = programs * compiled.work * (_LOOP_TURNS if compiled.loops else 1)
         cores = len(os.sched_getaffinity(0))
@@ -165,7 +185,7 @@ class Executable:
         allowed = Use.READS.value if settings.addresses_only else -1
         words = array("q", settings.grid)
         words.extend((min(threads, programs), settings.resident, settings.max_steps))
-        words.extend((settings.origin, settings.order, settings.undo, settings.watch_finite))
+        words.extend((settings.origin, settings.order, undoable, settings.watch_finite))
         words.extend((settings.per_lane, compiled.wild_uses & allowed))
         for argument, dtype, uses in zip(arguments, compiled.dtypes, compiled.uses, strict=True):
             if isinstance(argument, int | float):
@@ -175,6 +195,25 @@ class Executable:
             words.extend((argument.storage_address, argument.storage_bytes, argument.itemsize))
             words.extend(argument.shape + argument.strides)
         return words.tobytes()
+
+
+def _outcome_of(job: int, traced: bool) -> Outcome | None:
+    """None if the machine ran out of memory."""
+    result, recording = json.loads(engine().tw_result(job)), b""
+    if result["out_of_memory"]:
+        return None
+    if traced:
+        size_bytes = ctypes.c_int64()
+        if not (address := engine().tw_recording(job, size_bytes)):
+            return None
+        recording = bytes((ctypes.c_char * size_bytes.value).from_address(address))
+    return Outcome(
+        [Fault(**fault) for fault in result["faults"]],
+        [Printed(**line) for line in result["printed"]],
+        bool(result["print_cut"]),
+        bool(result["races_cut"]),
+        recording,
+    )
 
 
 def _lane_bits(value: float, dtype: str) -> int:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from tilewright.cpu.code import ACCESSES, Flag, Instr, Reg
+from tilewright.cpu.code import ACCESSES, NOTES, Flag, Instr, Reg
 
 _PAIRWISE = frozenset({"move", "repeat"})  # result i is operand i
 _CONTROL = frozenset({"label", "jump", "branch", "repeat", "return", "barrier"})
@@ -88,12 +88,14 @@ def without_dead_code(instrs: Sequence[Instr]) -> list[Instr]:
         # The GPU keeps a volatile or atomic load, used or not.
         if not load.flags & (Flag.VOLATILE | Flag.ATOMIC):
             load.flags |= Flag.UNUSED
-    needed = graph.slice(reg for i in instrs if i.flags & Flag.UNUSED for reg in i.operands[:2])
+    roots = [reg for i in instrs if i.flags & Flag.UNUSED for reg in i.operands[:2]]
+    needed = graph.slice(roots + [reg for i in instrs if i.name in NOTES for reg in i.operands])
     instrs = [
         _address_only(i) if i.flags & Flag.UNUSED and needed.isdisjoint(i.results) else i
         for i in instrs
     ]
-    return _keep(instrs, [i for i in instrs if i.name in _EFFECTS | ACCESSES], graph)
+    effects = _EFFECTS | ACCESSES | NOTES
+    return _keep(instrs, [i for i in instrs if i.name in effects], graph)
 
 
 def addresses_only(instrs: Sequence[Instr]) -> list[Instr] | None:
@@ -110,4 +112,5 @@ def addresses_only(instrs: Sequence[Instr]) -> list[Instr] | None:
         _address_only(i) if i.name in ACCESSES and steering.isdisjoint(i.results) else i
         for i in instrs
     ]
-    return _keep(instrs, [i for i in instrs if i.name in ACCESSES or i.name == "aligned"], graph)
+    effects = ACCESSES | NOTES | {"aligned"}
+    return _keep(instrs, [i for i in instrs if i.name in effects], graph)

@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from tilewright.cpu.code import ACCESSES, ANY_LANES, Flag, Function, Instr, Reg
 from tilewright.cpu.lower import arithmetic, memory, scaled, tiles, windows
 from tilewright.cpu.lower.builder import Builder, Rule
+from tilewright.cpu.lower.notes import Notes, Tracing
 from tilewright.cpu.lower.ptx import block as ptx
 from tilewright.cpu.lower.windows import Window
 from tilewright.ir.location import Frame
@@ -23,9 +24,10 @@ _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")
 _EXACT_FOLDS = frozenset({"min", "max", "or", "xor", "fmin", "fmax"})
 
 
-def lower(module: Module) -> Function:
+def lower(module: Module, tracing: Tracing = Tracing.OFF) -> Function:
     kernel = module.entry
-    lowering = _Lowering(module, Builder())
+    notes = Notes(tracing, module) if tracing else None
+    lowering = _Lowering(module, Builder(notes))
     lowering.b.frames = kernel.frames
     arguments = [lowering.fresh(value.type) for value in kernel.regions[0][0].args]
     for argument, attrs in zip(arguments, kernel.attrs.get("arg_attrs", ()), strict=False):
@@ -35,7 +37,8 @@ def lower(module: Module) -> Function:
     lowering.b.add(Instr("return"))
     if lowering.b.fenced:
         _strengthen_atomics(lowering.b.instrs)
-    return Function(_registers(arguments), lowering.b.instrs, lowering.hints)
+    ops = notes.ops if notes else []
+    return Function(_registers(arguments), lowering.b.instrs, lowering.hints, ops)
 
 
 def _strengthen_atomics(instrs: Iterable[Instr]) -> None:
@@ -99,9 +102,34 @@ class _Lowering:
         frames = self.b.frames
         for op in block.ops[:-1]:
             self.b.frames = op.frames + self.callers
-            self.values.update(zip(op.results, self.op(op), strict=True))
+            results = self.noted(op, self.b.notes) if self.b.notes else self.op(op)
+            self.values.update(zip(op.results, results, strict=True))
         self.b.frames = frames
         return self.operands(block.ops[-1])
+
+    def noted(self, op: Op, notes: Notes) -> Sequence[Lowered]:
+        """Lowers `op`, and then its note. A combiner's ops are all part of the one that runs it."""
+        b, start = self.b, len(self.b.instrs)
+        notes.current, notes.functions = op, self.active
+        results = self.op(op)
+        if not b.combiner and (note := notes.of_op(op, b.frames, self.operands(op), results)):
+            b.add(note)
+            for instr in b.instrs[start:]:
+                instr.op = note.params[-1] if instr.op < 0 else instr.op
+        return results
+
+    def turn(
+        self, loop: Op, block: Block, arguments: Sequence[Lowered], counter: Reg | None = None
+    ) -> list[Lowered]:
+        """Lowers the body of a loop."""
+        b = self.b
+        if not b.notes or b.combiner:
+            return self.body(block, arguments)
+        b.add(b.notes.of_turn(loop, b.frames, counter))
+        b.notes.depth += 1
+        yielded = self.body(block, arguments)
+        b.notes.depth -= 1
+        return yielded
 
     def op(self, op: Op) -> Sequence[Lowered]:
         operands = self.operands(op)
@@ -224,7 +252,7 @@ class _Lowering:
         self.move([counter, *carried], [low, *initial])
         entry = b.unless(b.lanewise("ult" if unsigned else "lt", low, high), end)
         b.add(head)
-        yielded = self.body(op.regions[0][0], [counter, *carried])
+        yielded = self.turn(op, op.regions[0][0], [counter, *carried], counter)
         following, more = b.register(low.element, ()), b.register(I1, ())
         b.add(Instr("advance", (following, more), (counter, step, high), (unsigned,)))
         self.move([counter, *carried], [following, *yielded])
@@ -247,7 +275,7 @@ class _Lowering:
         condition, *passed = self.body(before, carried)
         self.move(results, passed)
         branch = b.unless(_registers([condition])[0], end)
-        yielded = self.body(after, results)
+        yielded = self.turn(op, after, results)
         b.add(
             Instr("repeat", _registers(carried) + times, _registers(yielded) + clock, target=head)
         )

@@ -59,7 +59,9 @@ def access(
     operands = (pointer, mask or b.constant(1, I1), *(_to_stored(b, value) for value in values))
     params = (DTYPES.index(dtype_name(stored)), 0, 1)
     results = () if name == "store" else (result,)
-    b.add(Instr(name, results, operands, params, flags, detail, text=text or name))
+    instr = b.add(Instr(name, results, operands, params, flags, detail, text=text or name))
+    if b.notes:
+        instr.op = b.add(b.notes.of_access(instr, mask is not None)).params[-1]
     return _from_stored(b, result, pointee(pointer)) if results else result
 
 

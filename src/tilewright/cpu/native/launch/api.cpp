@@ -75,7 +75,9 @@ TW_EXPORT void tw_unload(Code* code) { delete code; }
 // `words` holds the settings, and then for each parameter its bits, its uses and its rank, which
 // is -1 unless a tensor follows: storage address, storage bytes, itemsize, sizes, strides.
 // A `brief` launch makes its first pass on the caller's thread, which saves two wake-ups.
-TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief) try {
+// `wishes` is null unless the launch is traced.
+TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief,
+                        const int64_t* wishes) try {
   Settings settings;
   memcpy(&settings, words, sizeof settings);
   words += sizeof settings / sizeof *words;
@@ -93,6 +95,7 @@ TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief) try {
     job->launch.add_argument(bits, uses, rank < 0 ? nullptr : &tensor);
   }
   Launch& launch = job->launch;
+  if (wishes) launch.recorder = std::make_unique<Recorder>(wishes);
   const bool over = brief && !guarded(launch, [&] { return launch.scan(); });
   job->outcome = std::async(over ? std::launch::deferred : std::launch::async, [&launch, brief] {
     guarded(launch, [&] {
@@ -145,6 +148,14 @@ TW_EXPORT const char* tw_changed(Job* job) {
           << storage.address + end << ']';
     });
   return (job->text = '[' + out.str() + ']').c_str();
+}
+
+// What a traced launch recorded, valid until the next call. Null if there is no memory for it.
+TW_EXPORT const void* tw_recording(Job* job, int64_t* size_bytes) try {
+  *size_bytes = (job->text = job->launch.recorder->result()).size();
+  return job->text.data();
+} catch (const std::exception&) {
+  return nullptr;
 }
 
 // Stops the launch if it is still running.

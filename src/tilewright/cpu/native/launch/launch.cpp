@@ -168,6 +168,7 @@ void Launch::run_pass(Pass which) {
     printed_bytes_ = 0;
     last_printing_ = INT64_MAX;
   }
+  if (recorder) recorder->clear();
   pass = which;
   done = next_position_ = 0;
   workers_.assign(first && !cooperative ? settings.threads : 1, {});
@@ -190,6 +191,7 @@ void Launch::stop() {
 }
 
 void Launch::retire(Program& program) {
+  if (recorder) recorder->end(program.id, program.log);
   if (!program.footprint.empty()) {
     // Held for a few dozen nanoseconds, which is too short to be worth sleeping on.
     for (int tries = 0; committing_.test_and_set(std::memory_order_acquire); tries++)

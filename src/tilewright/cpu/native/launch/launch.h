@@ -10,6 +10,7 @@
 #include <unordered_map>
 
 #include "races/history.h"
+#include "record/recorder.h"
 #include "vm/program.h"
 
 namespace tw {
@@ -69,6 +70,7 @@ class Launch {
   std::deque<Storage> storages;
   Pass pass = Pass::footprints;
   std::unique_ptr<History> history;
+  std::unique_ptr<Recorder> recorder;  // if the launch is traced
   bool cooperative = false;  // programs may wait for each other, so they take turns on one thread
   int64_t changes = 0;       // writes so far that changed memory which such programs poll
   std::atomic<bool> stopped = false, out_of_memory = false;

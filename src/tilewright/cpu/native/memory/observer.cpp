@@ -131,33 +131,39 @@ void copied(const tw_view* to, const tw_view* from) {
   for (const Moved& part : moved) target.set(part.at, part.bytes, part.mark);
 }
 
-void get_marks(const int64_t* addresses, int64_t count, int64_t itemsize, Mark* marks) {
-  std::fill(marks, marks + count, 0);
+// Calls `action(place, first, last)` for elements [first, last) that lie side by side in one
+// allocation, and of which `joins(first, later)` holds.
+template <class Joins, class Action>
+void each_stretch(const int64_t* addresses, int64_t count, int64_t itemsize, Joins joins,
+                  Action action) {
   const std::lock_guard guard(ledger_lock());
   for (int64_t i = 0, stop; i < count; i = stop) {
     stop = i + 1;
     const Place storage(reinterpret_cast<const void*>(addresses[i]));
     if (!storage.allocation) continue;
     const int64_t limit = std::min(count, stop + storage.last(itemsize));
-    while (stop < limit && addresses[stop] == addresses[stop - 1] + itemsize) stop++;
-    storage.visit(0, stop - i, itemsize, [&](int64_t first, int64_t last, Mark mark) {
-      std::fill(marks + i + first, marks + i + last, mark);
-    });
+    while (stop < limit && addresses[stop] == addresses[stop - 1] + itemsize && joins(i, stop))
+      stop++;
+    action(storage, i, stop);
   }
 }
 
+void get_marks(const int64_t* addresses, int64_t count, int64_t itemsize, Mark* marks) {
+  std::fill(marks, marks + count, 0);
+  const auto always = [](int64_t, int64_t) { return true; };
+  each_stretch(addresses, count, itemsize, always,
+               [&](const Place& place, int64_t i, int64_t stop) {
+                 place.visit(0, stop - i, itemsize, [&](int64_t first, int64_t last, Mark mark) {
+                   std::fill(marks + i + first, marks + i + last, mark);
+                 });
+               });
+}
+
 void set_marks(const int64_t* addresses, int64_t count, int64_t itemsize, const Mark* marks) {
-  const std::lock_guard guard(ledger_lock());
-  for (int64_t i = 0, stop; i < count; i = stop) {
-    stop = i + 1;
-    const Place storage(reinterpret_cast<const void*>(addresses[i]));
-    if (!storage.allocation) continue;
-    const int64_t limit = std::min(count, stop + storage.last(itemsize));
-    while (stop < limit && addresses[stop] == addresses[stop - 1] + itemsize &&
-           marks[stop] == marks[i])
-      stop++;
-    storage.set(0, (stop - i) * itemsize, marks[i]);
-  }
+  const auto alike = [&](int64_t first, int64_t later) { return marks[first] == marks[later]; };
+  each_stretch(addresses, count, itemsize, alike, [&](const Place& place, int64_t i, int64_t stop) {
+    place.set(0, (stop - i) * itemsize, marks[i]);
+  });
 }
 
 void read_marks(const char* op, const Mark* marks, int64_t count) {

@@ -7,6 +7,20 @@
 
 namespace tw {
 
+static int64_t within_reach(Wide address) {
+  return std::clamp<Wide>(address, INT64_MIN / 2, INT64_MAX / 2);
+}
+
+bool overflowed(const Program& p, const Value& pointer, const Region* region, int64_t address,
+                Wide exact, int64_t size) {
+  if (exact == address) return false;
+  // A cast that unpacks the low half of a word loses nothing that was ever an index.
+  const bool unpacked = p.code.narrows(pointer.wrap_site) && region &&
+                        region->view.contains(address, size) &&
+                        !region->storage->holds(within_reach(exact), size);
+  return !unpacked;
+}
+
 Access::Access(Program& p, const Instr& in, Touch touch, bool in_order)
     : shape(p.operand_shape(in, 0)),
       type(DType(in.params[0])),
@@ -197,14 +211,11 @@ void Access::find_runs_by_lane() {
     const uint32_t bits = of_mask.as<uint32_t>()[lane] | (on ? of_address.as<uint32_t>()[lane] : 0);
     bool astray = bits & p_.causes.garbage;
     if (!astray && on && exact && exact.as<Wide>()[lane] != address) {
-      const int64_t meant = std::clamp<Wide>(exact.as<Wide>()[lane], INT64_MIN / 2, INT64_MAX / 2);
-      // A cast that unpacks the low half of a word loses nothing that was ever an index.
-      const bool unpacked = p_.code.narrows(pointer_.wrap_site) && region &&
-                            region->view.contains(address, size) &&
-                            !region->storage->holds(meant, size);
-      if ((astray = !unpacked)) {
+      const Wide meant = exact.as<Wide>()[lane];
+      if ((astray = overflowed(p_, pointer_, region, address, meant, size))) {
         Fault& fault = note(Reason::wrapped_address, lane, address, region);
-        if (fault.lanes == 1) fault.other_site = pointer_.wrap_site, fault.detail = meant;
+        if (fault.lanes == 1)
+          fault.other_site = pointer_.wrap_site, fault.detail = within_reach(meant);
       }
     } else if (!astray && exact_live && bool(exact_live.as<Wide>()[lane]) != on) {
       note(Reason::wrapped_mask, lane, address, region).other_site = mask_.wrap_site;

@@ -5,6 +5,10 @@
 
 namespace tw {
 
+// Whether a wrap has moved one lane of `pointer` from `exact` to `address`.
+bool overflowed(const Program& p, const Value& pointer, const Region* region, int64_t address,
+                Wide exact, int64_t size);
+
 // The instruction's operands begin with the pointers and the mask. Its parameters are the element
 // type, and the dimension and width of the vectors that hints let the GPU use.
 class Access {

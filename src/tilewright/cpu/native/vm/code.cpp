@@ -18,8 +18,8 @@ std::vector<T> read_list(std::istream& in) {
 }
 
 Handler find_handler(const std::string& name) {
-  for (const auto table :
-       {kControlOps, kIntegerOps, kPointerOps, kElementwiseOps, kShapeOps, kCombineOps, kMemoryOps})
+  for (const auto table : {kControlOps, kIntegerOps, kPointerOps, kElementwiseOps, kShapeOps,
+                           kCombineOps, kMemoryOps, kNoteOps})
     for (const OpEntry& entry : table)
       if (name == entry.name) return entry.handler;
   return nullptr;

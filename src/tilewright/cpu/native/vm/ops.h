@@ -13,7 +13,7 @@ struct OpEntry {
 using OpTable = std::span<const OpEntry>;
 
 extern const OpTable kControlOps, kIntegerOps, kPointerOps, kElementwiseOps, kShapeOps, kCombineOps,
-    kMemoryOps;
+    kMemoryOps, kNoteOps;
 
 void elementwise(Program& p, const Instr& in);
 // The same, with less ado, for the operations that most of a kernel is made of.

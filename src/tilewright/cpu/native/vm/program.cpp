@@ -29,6 +29,7 @@ void Program::start(int64_t program) {
   unfenced.clear();
   steps_ = 0;
   muted_ = false;
+  if (launch.recorder) launch.recorder->begin(id, log);
 }
 
 // A thread keeps such a result from one program to the next, if nothing about it needs reporting.

@@ -4,6 +4,7 @@
 
 #include "memory/intervals.h"
 #include "races/footprint.h"
+#include "record/log.h"
 #include "vm/code.h"
 #include "vm/taint.h"
 
@@ -100,6 +101,8 @@ class Program {
   // Scratch space of single instructions, kept for its capacity.
   std::vector<Run> runs, spare_runs;
   std::vector<Value> spare_values;
+
+  Log log;  // stays empty unless the launch is traced
 
  private:
   void run();

@@ -18,6 +18,7 @@ class Causes {
   // The bit for `cause`. When bits run out, causes with one reason share theirs.
   uint32_t add(const Fault& cause);
   const Fault& lowest(uint32_t bits) const;
+  size_t size() const { return causes_.size(); }
   void clear() {
     if (!causes_.empty()) *this = {};
   }
