@@ -5,14 +5,15 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from tilewright.check.console import Console
 from tilewright.check.finding import Finding
 from tilewright.check.flags import add_flags, given_outputs, given_settings
-from tilewright.check.outputs import Outputs
+from tilewright.check.outputs import STDOUT, Outputs, require_writable
 from tilewright.check.render import Style, finding_text, plural, summary_text
 from tilewright.check.report import Report
 from tilewright.check.session import Session
@@ -20,6 +21,10 @@ from tilewright.check.settings import Settings, load_settings
 from tilewright.cli import process, script
 from tilewright.cli.exit_code import ExitCode
 from tilewright.errors import TilewrightError, UsageError
+from tilewright.trace.options import Selection
+
+if TYPE_CHECKING:
+    from tilewright.trace.result import Trace
 
 _EPILOG = """\
 The script's output passes through, and the report goes to stderr. A FILE of `-` is stdout.
@@ -45,13 +50,37 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         allow_abbrev=False,
     )
     add_flags(parser.add_argument)
+    parser.add_argument(
+        "--html", metavar="FILE", help="write a page that steps through the programs at fault"
+    )
+    parser.add_argument(
+        "--values", action="store_true", help="with --html, also show what their tiles held"
+    )
     script.add_script_arguments(parser)
     parser.set_defaults(run=run)
 
 
+@dataclass(frozen=True)
+class Recording:
+    """What to trace, and where to put it. `-` among the pages is stdout."""
+
+    selection: Selection
+    pages: Sequence[str]
+    files: Sequence[str] = ()
+
+
 def run(flags: argparse.Namespace) -> int:
+    if flags.html is None and flags.values:
+        raise UsageError("--values adds to the page of --html, so give that too")
+    guilty = Selection(only_guilty=True, values=flags.values)
+    return check_script(flags, None if flags.html is None else Recording(guilty, [flags.html]))
+
+
+def check_script(flags: argparse.Namespace, recording: Recording | None) -> int:
     program = script.given_script(flags)
-    outputs = Outputs(given_outputs(flags), Path.cwd())
+    files = given_outputs(flags)
+    outputs = Outputs(files, Path.cwd())
+    traces = _TraceOutputs(recording, list(files.values())) if recording else None
     settings = load_settings(
         [program.folder, Path.cwd()],
         given_settings(flags),
@@ -59,8 +88,30 @@ def run(flags: argparse.Namespace) -> int:
     )
     with contextlib.ExitStack() as streams:
         stderr = streams.enter_context(process.own_copy(2))
-        stdout = streams.enter_context(process.reserve_stdout()) if outputs.takes_stdout else None
-        return _Run(settings, outputs, stdout, stderr).check(program)
+        takes_stdout = outputs.takes_stdout or (traces and traces.takes_stdout)
+        stdout = streams.enter_context(process.reserve_stdout()) if takes_stdout else None
+        return _Run(program, settings, outputs, traces, stdout, stderr).check()
+
+
+class _TraceOutputs:
+    """Like `Outputs`, it fixes and tests its paths before the script runs."""
+
+    def __init__(self, recording: Recording, taken: Sequence[str]) -> None:
+        self.selection = recording.selection
+        self.takes_stdout = STDOUT in recording.pages
+        self.names = [name for name in (*recording.pages, *recording.files) if name != STDOUT]
+        self._paths = [(Path(name).absolute(), name in recording.pages) for name in self.names]
+        every = [*taken, *recording.pages, *recording.files]
+        if len({name if name == STDOUT else Path(name).absolute() for name in every}) < len(every):
+            raise UsageError("two outputs go to the same place: give each its own file")
+        for path, _ in self._paths:
+            require_writable(path)
+
+    def write(self, trace: "Trace") -> str:
+        """Writes the files, and returns the text that is meant for stdout."""
+        for path, is_page in self._paths:
+            trace.save(path, page=is_page)
+        return trace.to_html() if self.takes_stdout else ""
 
 
 class _LiveConsole(Console):
@@ -78,23 +129,35 @@ class _Run:
     """One script's run. It can end in three ways and on any thread, and reports exactly once."""
 
     def __init__(
-        self, settings: Settings, outputs: Outputs, stdout: TextIO | None, stderr: TextIO
+        self,
+        program: script.Script,
+        settings: Settings,
+        outputs: Outputs,
+        traces: _TraceOutputs | None,
+        stdout: TextIO | None,
+        stderr: TextIO,
     ) -> None:
-        self._outputs = outputs
+        self._program = program
+        self._outputs, self._traces = outputs, traces
         self._stdout = stdout
         self._console = _LiveConsole(stderr)
-        self._session = Session(settings, self._console)
+        self._tracer = None
+        if traces:
+            from tilewright.trace.tracer import Tracer
+
+            self._tracer = Tracer(traces.selection, settings.options, Path(program.name).name)
+        self._session = Session(settings, self._console, runner=self._tracer)
         self._pid = os.getpid()
         self._finishing = threading.RLock()
         self._raised = False
         self._code: ExitCode | None = None
 
-    def check(self, program: script.Script) -> int:
+    def check(self) -> int:
         with process.on_interrupt(self._stop), self._session.running():
             try:
                 with process.on_abrupt_exit(lambda status: self._finish(failed=status != 0)):
                     hook = sys.excepthook
-                    failure = script.run_script(program)
+                    failure = script.run_script(self._program)
                     self._show_failure(failure, hooked=sys.excepthook is not hook)
                     script.wait_for_leftovers()
             except KeyboardInterrupt:
@@ -141,13 +204,24 @@ class _Run:
             return ExitCode.ERRORS_FOUND
         return ExitCode.SCRIPT_FAILED if failed else ExitCode.CLEAN
 
+    def _write_trace(self, report: Report) -> str:
+        if not self._tracer or not self._traces:
+            return ""
+        trace = self._tracer.finish(report)
+        text = self._traces.write(trace)
+        for notice in trace.notices:
+            self._console.write(f"{self._console.style.paint('warning', 'warning')}: {notice}")
+        places = " and ".join(self._traces.names) or "stdout"
+        self._console.announce(f"traced {trace.summary()} to {places}")
+        return text
+
     def _publish(self, report: Report, failed: bool) -> None:
         process.flush_streams()
         if failed and not (report.interrupted or report.unsupported):
             report.notices.append("the script failed, so any later launches were not checked")
         self._console.write(summary_text(report, self._console.style))
         try:
-            text = self._outputs.write(report)
+            text = self._outputs.write(report) + self._write_trace(report)
         except UsageError as error:
             self._console.announce(f"error: {error}")
             self._code = ExitCode.CANNOT_CHECK

@@ -83,7 +83,8 @@ class Notes:
     current: Op | None = None
     functions: Sequence[Op] = ()  # those being inlined, outermost first
     depth: int = 0  # of loops
-    _loaded_by: dict[Reg, int] = field(default_factory=dict)
+    # The load that a tile comes from, and whether its lanes are still in their places.
+    _loaded_by: dict[Reg, tuple[int, bool]] = field(default_factory=dict)
 
     def of_op(
         self, op: Op, frames: tuple[Frame, ...], operands: Sequence[Any], results: Sequence[Any]
@@ -97,7 +98,8 @@ class Notes:
         if op.name in ("tt.reduce", "tt.scan"):
             name = _fold_name(kind, list(self._inlined(op)))
         if kind in ("shape", "cast") and name != "gather" and operands[0] in self._loaded_by:
-            self._loaded_by[results[0]] = self._loaded_by[operands[0]]
+            load, in_place = self._loaded_by[operands[0]]
+            self._loaded_by[results[0]] = load, in_place and kind == "cast"
         shown = op.results[0] if op.results else next(iter(op.operands), None)
         kept = {"result": results[0]} if results else {}
         if kind == "dot":
@@ -117,7 +119,7 @@ class Notes:
             input_dtypes=[_type_name(element_of(value.type)) for value in op.operands],
             axis=attrs.pop("axis", None),
             attrs=attrs,
-            loaded_by=[self._loaded_by.get(x) for x in operands[:2]] if kind == "dot" else [],
+            loaded_by=[self._loaded_by.get(x, (-1, False)) for x in operands[:2] if kind == "dot"],
         )
 
     def of_access(self, access: Instr, masked: bool) -> Instr:
@@ -138,7 +140,7 @@ class Notes:
         note.operands = (pointer, mask, *note.operands)
         note.params = (access.params[0], access.name != "load", *note.params)
         if access.name == "load":
-            self._loaded_by[access.results[0]] = note.params[-1]
+            self._loaded_by[access.results[0]] = note.params[-1], True
         return note
 
     def of_turn(self, op: Op, frames: tuple[Frame, ...], counter: Reg | None) -> Instr:

@@ -1,0 +1,117 @@
+"""From a launch and what the engine recorded of it, to the header and the data of a file."""
+
+import ast
+import ctypes
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewright.capture.launch import Pointer, Scalar
+from tilewright.check.job import Job
+from tilewright.cpu.code import DTYPES
+from tilewright.trace.records import Tensor
+from tilewright.trace.sources import itemsize, type_name
+
+Contents = dict[tuple[int, str], np.ndarray]  # by argument, and "before" or "after"
+
+
+def describe(job: Job, recording: bytes, contents: Contents) -> tuple[dict[str, Any], bytes]:
+    logs, others, all_writes = np.frombuffer(recording, np.int64, 3).tolist()
+    reached = np.frombuffer(recording, np.int64, 3 * others, 24).reshape(-1, 3).tolist()
+    parts = [recording[24 * (1 + others) :]]
+    tensors = {n: {"number": n, **dataclasses.asdict(t)} for n, t in _tensors(job, reached)}
+    for (number, when), elements in contents.items():
+        tensors[number][when] = [sum(map(len, parts)), len(elements), elements.dtype.name]
+        parts.append(elements.tobytes() + bytes(-elements.nbytes % 8))
+    launch = job.launch
+    header = {
+        "kernel": launch.kernel.name,
+        "grid": list(launch.grid),
+        "constexprs": [[name, _literal(text)] for name, text in launch.kernel.constexprs],
+        "scalars": [[a.name, _plain(a.value)] for a in launch.args if isinstance(a, Scalar)],
+        "launched_at": dataclasses.asdict(launch.caller),
+        "config": launch.config,
+        "trial": launch.trial,
+        "tensors": list(tensors.values()),
+        "logs": logs,
+        "all_writes": bool(all_writes),
+    }
+    return header, b"".join(parts)
+
+
+def choose_contents(job: Job, budget_bytes: int) -> list[tuple[int, str]]:
+    """Inputs before the launch and outputs after it, the smallest first, as many as fit."""
+    chosen = []
+    for number, tensor in sorted(_tensors(job, []), key=lambda entry: entry[1].extent):
+        pointer = job.tensor(number)
+        assert pointer
+        for when, storages in ("before", job.reads), ("after", job.writes):
+            known = not (when == "after" and job.launch.trial)
+            if known and tensor.extent and pointer.storage_address in storages:
+                budget_bytes -= tensor.extent * max(tensor.itemsize, 4)
+                chosen += [(number, when)] if budget_bytes >= 0 else []
+    return chosen
+
+
+def read_contents(job: Job, chosen: list[tuple[int, str]], now: str) -> Contents:
+    import torch  # not before the script has had its say on the environment
+
+    contents, tensors = {}, dict(_tensors(job, []))
+    for number, when in chosen:
+        pointer = job.tensor(number)
+        assert pointer
+        # A storage can be made smaller than the tensors that view it.
+        room = pointer.storage_address + pointer.storage_bytes - pointer.address
+        count = min(tensors[number].extent, room // pointer.itemsize)
+        if when != now or count <= 0:
+            continue
+        raw = bytearray(ctypes.string_at(pointer.address, count * pointer.itemsize))
+        if "float" in pointer.dtype and pointer.itemsize < 4 and "x2" not in pointer.dtype:
+            narrow = torch.frombuffer(raw, dtype=getattr(torch, pointer.dtype))
+            contents[number, when] = narrow.float().numpy()
+        elif pointer.dtype.startswith(("int", "uint", "float32", "float64")):
+            contents[number, when] = np.frombuffer(raw, pointer.dtype)
+        elif pointer.itemsize == 1:
+            contents[number, when] = np.frombuffer(raw, np.uint8)
+    return contents
+
+
+def _tensors(job: Job, reached: list[list[int]]) -> Iterator[tuple[int, Tensor]]:
+    """With the numbers that logs know them by."""
+    storages: dict[int, int] = {}
+    pointers = [(n, a) for n, a in enumerate(job.arguments) if isinstance(a, Pointer)]
+    names = {pointer.storage_address: pointer.name for _, pointer in reversed(pointers)}
+    for place, (address, size_bytes, code) in enumerate(reached):
+        name = f"storage of {names[address]}" if address in names else f"memory at {address:#x}"
+        dtype, width = type_name(DTYPES[code]), itemsize(DTYPES[code])
+        shape = (size_bytes // width,)
+        whole = Pointer(name, address, dtype, width, shape, (1,), address, size_bytes, None)
+        pointers.append((-2 - place, whole))
+    for number, pointer in pointers:
+        tensor = Tensor(
+            name=pointer.name,
+            dtype=pointer.dtype,
+            itemsize=pointer.itemsize,
+            shape=pointer.shape,
+            strides=pointer.strides,
+            storage=storages.setdefault(pointer.storage_address, len(storages)),
+            storage_offset_bytes=pointer.address - pointer.storage_address,
+            storage_bytes=pointer.storage_bytes,
+        )
+        yield number, tensor
+
+
+def _literal(text: str) -> Any:
+    """A constexpr's value if JSON can hold it, and otherwise its text."""
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+    return _plain(value) if isinstance(value, int | float | str | None) else text
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,82 @@
+"""The trace file: a zip archive of one JSON header and the data of each launch."""
+
+import contextlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import UsageError
+
+FORMAT, VERSION = "tilewright-trace", 1
+_HEADER = "trace.json"
+_MAX_BYTES = 4 << 30
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError),
+    *(LookupError, TypeError, ValueError, AttributeError),
+)
+
+
+def pack(header: dict[str, Any], data: list[bytes]) -> bytes:
+    members = {_HEADER: json.dumps({"format": FORMAT, "version": VERSION, **header}).encode()}
+    members |= {f"launches/{place}": content for place, content in enumerate(data)}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 3)
+    return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def unpacked(path: Path) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
+    """What goes wrong with the content inside the block is reported as damage too."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if content.startswith(b"<!doctype html>"):
+        raise UsageError(f"{path} is a page, not a trace file: open it in a browser")
+    if not b"PK\x03\x04".startswith(content[:4]):
+        raise UsageError(f"{path} is not a tilewright trace file")
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
+                raise UsageError(f"{path} unpacks to more than the limit of 4 GiB")
+            header = json.loads(archive.read(_HEADER)) if _HEADER in archive.namelist() else {}
+            _require_known(path, header)
+            data = [archive.read(f"launches/{place}") for place in range(len(header["launches"]))]
+        yield header, data
+    except _DAMAGE as error:
+        raise UsageError(f"{path} is truncated or damaged ({error}): trace it again") from None
+
+
+def _require_known(path: Path, header: dict[str, Any]) -> None:
+    if header.get("format") != FORMAT:
+        raise UsageError(f"{path} is not a tilewright trace file")
+    if header["version"] > VERSION:
+        raise UsageError(
+            f"{path} has format version {header['version']}, which is newer than the version "
+            f"{VERSION} that this tilewright reads: upgrade tilewright"
+        )
+
+
+def write(path: Path, content: bytes) -> None:
+    """A failure leaves what was there before."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".tilewright-{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,77 @@
+"""Finds the steps of a trace that a fault is about."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.check.explain import RACES
+from tilewright.check.job import Job
+from tilewright.check.phrases import verb
+from tilewright.cpu.run import Fault
+from tilewright.ir.location import user_frames
+from tilewright.trace.launch import TracedLaunch
+from tilewright.trace.records import Access
+
+_HANGS = ("deadlock", "step_limit")
+
+
+def links_of(job: Job, launch: TracedLaunch, fault: Fault) -> list[dict[str, Any]]:
+    """The step that the finding sits on, then the other side of a race, then related steps."""
+    main = _culprit(job, launch, fault, fault.program, fault.site)
+    is_race = fault.reason in RACES
+    does = verb(job.compiled.site(fault.site)) if is_race else "at fault"
+    found = [(does, fault.program, main)]
+    if is_race:
+        other = _culprit(job, launch, fault, fault.other_program, fault.other_site, rival=True)
+        found.append((verb(job.compiled.site(fault.other_site)), fault.other_program, other))
+        if fault.reason == "racy_write_after_read":
+            found.reverse()
+    elif fault.other_site >= 0 and main is not None:
+        earlier = [s for s in _steps_at(job, launch, fault.program, fault.other_site) if s < main]
+        what = "wraps" if fault.reason.startswith("wrapped") else "stores first"
+        found.append((what, fault.program, max(earlier, default=None)))
+    if fault.sink and main is not None:
+        later = [s for s in _steps_at(job, launch, fault.program, fault.sink_site) if s > main]
+        found.append(("uses the value", fault.program, min(later, default=None)))
+    return [
+        {"label": label, "program": program, "step": step, "side": is_race and place < 2}
+        for place, (label, program, step) in enumerate(found)
+        if step is not None
+    ]
+
+
+def _steps_at(job: Job, launch: TracedLaunch, program: int, site: int) -> list[int]:
+    """Those of the site's op. A branch or a loop is no op, and has those of its line."""
+    row = launch._row_of(program)
+    if row is None:
+        return []
+    numbers = [job.compiled.site_ops[site]]
+    if numbers == [-1]:
+        lines = [[f.file, f.line] for f in user_frames(job.compiled.site(site).frames)[:1]]
+        numbers = [n for n, op in enumerate(launch._ops) if op["frames"][0][:2] in lines]
+    return np.flatnonzero(np.isin(launch._steps(row) >> 1, numbers)).tolist()
+
+
+def _culprit(
+    job: Job, launch: TracedLaunch, fault: Fault, program: int, site: int, *, rival: bool = False
+) -> int | None:
+    """Of the turns of a loop, the one in which the fault arose."""
+    row = launch._row_of(program)
+    if row is None or not len(steps := launch._steps(row)):
+        return None
+    candidates = _steps_at(job, launch, program, site)
+    if not candidates or fault.reason in _HANGS:
+        return max(candidates, default=len(steps) - 1)
+    tensor = job.tensor(fault.argument)
+    if len(candidates) > 1 and fault.lanes and (tensor or fault.storage_bytes):
+        offset = fault.first_address - (tensor.address if tensor else fault.storage_address)
+        wanted, touching = set(candidates), []
+        for step, record in enumerate(launch._records(row)):
+            if step in wanted and isinstance(record, Access):
+                distance = record.byte_offsets[record.live] - offset
+                if (abs(distance) < record.itemsize).any():
+                    touching.append(step)
+                    if rival or steps[step] & 1:
+                        break
+        candidates = touching or candidates
+    return next((step for step in candidates if steps[step] & 1 and not rival), candidates[0])

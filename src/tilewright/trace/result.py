@@ -1,0 +1,79 @@
+"""A whole trace."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from tilewright.check.finding import Finding
+from tilewright.check.render import caveats, plural
+from tilewright.check.report import Report
+from tilewright.trace import file
+from tilewright.trace.launch import TracedLaunch
+from tilewright.trace.options import names_page
+from tilewright.trace.page import framed, render
+
+
+class Trace:
+    """Launches appear as they end. The rest is filled in when the trace does."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.launches: list[TracedLaunch] = []
+        self.report = Report()
+        self.notices: list[str] = []  # what was sampled or left out
+        self._links: list[list[dict[str, Any]]] = []  # for each finding
+        self._sources: dict[str, dict[str, str]] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.report.findings
+
+    def __repr__(self) -> str:
+        return f"<Trace of {self.summary()}>"
+
+    def summary(self) -> str:
+        traced = sum(len(launch.programs) for launch in self.launches)
+        total = sum(math.prod(launch.grid) for launch in self.launches)
+        launches = plural(len(self.launches), "launch", "launches")
+        return f"{launches}, {traced} of {plural(total, 'program')}"
+
+    def to_html(self) -> str:
+        return render(*self._contents())
+
+    def _repr_html_(self) -> str:
+        return framed(self.to_html())
+
+    def save(self, path: str | os.PathLike[str], *, page: bool | None = None) -> None:
+        """Writes the page, or a file that `load` reads. By default, `.html` means the page."""
+        is_page = names_page(path) if page is None else page
+        content = self.to_html().encode() if is_page else file.pack(*self._contents())
+        file.write(Path(path), content)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Trace":
+        with file.unpacked(Path(path)) as (header, data):
+            trace = cls(str(header["title"]))
+            trace.launches = [
+                TracedLaunch(launch, header["kernels"][launch["ops"]], content)
+                for launch, content in zip(header["launches"], data, strict=True)
+            ]
+            trace.report, trace.notices = Report.from_json(header["report"]), header["notices"]
+            trace._links, trace._sources = header["links"], header["sources"]
+        return trace
+
+    def _contents(self) -> tuple[dict[str, Any], list[bytes]]:
+        launches = list(self.launches)
+        kernels = {id(launch._ops): launch._ops for launch in launches}
+        places = {key: place for place, key in enumerate(kernels)}
+        header = {
+            "title": self.title,
+            "notices": self.notices,
+            "caveats": [*self.report.unsupported, *caveats(self.report)],
+            "report": self.report.to_json(),
+            "links": self._links,
+            "sources": self._sources,
+            "kernels": list(kernels.values()),
+            "launches": [launch._header | {"ops": places[id(launch._ops)]} for launch in launches],
+        }
+        return header, [launch._data for launch in launches]

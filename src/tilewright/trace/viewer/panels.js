@@ -1,0 +1,212 @@
+// The source, the grid, the list of ops and the findings.
+
+const STEP_PX = 24;
+const MAX_LIST_PX = 8e6; // browsers cannot lay out much more
+const isMain = (op) => isAccess(op) || ["dot", "reduce", "scan", "loop"].includes(op.kind);
+const lineKey = (file, line) => `${line}:${file}`;
+
+class SourcePanel {
+  constructor(app) {
+    this.app = app;
+    this.lines = new Map();
+    this.painted = [];
+  }
+
+  // Shows the functions that hold these places, in their order.
+  showFunctions(places) {
+    const { sources, report } = this.app.trace;
+    this.lines.clear();
+    const blocks = [], missing = new Set();
+    for (const [file, line] of places) {
+      const known = Object.hasOwn(sources, file) ? sources[file] : {};
+      if (!(line in known)) missing.add(file);
+      if (!(line in known) || this.lines.has(lineKey(file, line))) continue;
+      let first = line;
+      while (first - 1 in known) first--;
+      const texts = [];
+      while (first + texts.length in known) texts.push(known[first + texts.length]);
+      const rows = syntaxClasses(texts).map((classes, i) => this.makeLine(file, first + i, texts[i], classes));
+      blocks.push(el("div", el("h3", { title: file }, placeText(file, first)), rows));
+    }
+    for (const { frames } of this.app.launch?.ops ?? [])
+      for (const frame of frames) this.lines.get(lineKey(...frame))?.node.classList.add("runs");
+    for (const { file, line, severity } of report.findings)
+      this.lines.get(lineKey(file, line))?.node.classList.add(`has-${severity}`);
+    fill(byId("source"), blocks, [...missing].map((file) => el("p.empty", `The source of ${file} could not be read.`)));
+  }
+
+  makeLine(file, line, text, classes) {
+    const code = el("span", colouredLine(text, classes));
+    const onclick = () => getSelection().isCollapsed && this.app.goToLine(file, line);
+    const node = el("div.line", { onclick }, el("i", line), code);
+    this.lines.set(lineKey(file, line), { node, mark: (span) => fill(code, colouredLine(text, classes, span)) });
+    return node;
+  }
+
+  showLaunch(extra = []) {
+    const frames = (this.app.launch?.ops ?? []).flatMap((op) => [...op.frames].reverse());
+    this.showFunctions([...frames, ...extra]);
+  }
+
+  update() {
+    const { app } = this, { record, finding } = app;
+    const unlinked = finding && !finding.links.length && app.atFindingsLine;
+    const [here, ...callers] = unlinked ? [[finding.file, finding.line]] : (record?.op.frames ?? []);
+    if (unlinked && !this.lines.has(lineKey(...here))) this.showLaunch([here]);
+    for (const line of this.painted) line.mark(), line.node.classList.remove("current", "caller", "rival");
+    const paint = (frame, name, span) => {
+      const line = frame && this.lines.get(lineKey(...frame));
+      line?.node.classList.add(name);
+      line?.mark(span);
+      return line;
+    };
+    this.painted = [
+      ...callers.map((frame) => paint(frame, "caller")),
+      ...app.rivals.map(({ record: { op } }) => paint(op.frames[0], "rival")),
+      paint(here, "current", unlinked ? null : record?.op.span),
+    ].filter(Boolean);
+    const node = here && this.lines.get(lineKey(...here))?.node;
+    if (node) reveal(byId("source"), node.offsetTop, node.offsetHeight, 60);
+  }
+}
+
+class GridPanel {
+  constructor(app) {
+    this.app = app;
+    const input = byId("program");
+    input.onfocus = () => input.select();
+    input.onkeydown = (event) => {
+      if (event.key === "Escape") input.blur(), this.update();
+      if (event.key !== "Enter") return;
+      const numbers = (input.value.match(/-?\d+/g) ?? []).map(Number);
+      const id = numbers.length === 1 ? numbers[0] : app.launch.idAt(numbers);
+      input.ariaInvalid = !app.launch.traced.has(id);
+      if (app.launch.traced.has(id)) input.blur(), app.goToProgram(id);
+    };
+  }
+
+  showLaunch() {
+    const { app } = this, { launch } = app;
+    const shape = [...launch.grid].reverse();
+    const describe = ({ offset, inside }) =>
+      inside && [
+        `program ${launch.programText(offset)}`,
+        launch.traced.has(offset) ? plural(launch.traced.get(offset).steps, "op") : "ran, but was not traced",
+        ...app.findingsOf(offset).map((finding) => el(`span.${finding.severity}`, finding.kind)),
+      ];
+    const pick = ({ offset, inside }) => inside && this.pickNear(offset);
+    this.plot = new Plot(new Layout(shape, rowMajor(shape), 1), { describe, pick, axes: false });
+    this.traced = this.runsOf(launch.traced.keys(), State.seen);
+    fill(byId("grid"), this.plot.node);
+  }
+
+  // In a large grid a pixel holds many programs, of which few may be traced.
+  pickNear(id) {
+    const { traced } = this.app.launch;
+    if (!traced.has(id) && this.plot.measure().scale >= 7) return;
+    const nearest = [...traced.keys()].reduce((a, b) => (Math.abs(b - id) < Math.abs(a - id) ? b : a));
+    this.app.goToProgram(nearest);
+  }
+
+  runsOf(ids, state) {
+    const runs = new Runs();
+    for (const id of ids) this.plot.layout.addInOrder(runs, id, 1, state);
+    return runs;
+  }
+
+  update() {
+    const { app } = this, { launch } = app;
+    const guilty = app.launchLinks().map((link) => link.program);
+    const touching = app.picked?.touches.map(({ log }) => log.id) ?? [];
+    const current = this.runsOf([app.program], State.live);
+    const marks = app.picked ? this.runsOf(touching, State.rival) : this.runsOf(guilty, State.invalid);
+    const label = ({ offset, inside }) => inside && String(offset);
+    this.plot.show({ layers: [this.traced, current, marks], outlines: [current.box], label });
+    Object.assign(byId("program"), { value: launch.coordinates(app.program).join(", "), ariaInvalid: false });
+    const { size } = launch.traced;
+    fill(
+      byId("grid-legend"),
+      legendKey(State.seen, size === launch.total ? `all ${grouped(size)} traced` : `${grouped(size)} of ${grouped(launch.total)} traced`),
+      app.picked ? legendKey(State.rival, "touches it") : guilty.length > 0 && legendKey(State.invalid, "finding"),
+    );
+  }
+}
+
+// Only the rows in sight exist.
+class StepsPanel {
+  constructor(app) {
+    this.app = app;
+    this.node = byId("steps");
+    this.node.onscroll = () => this.drawRows();
+    new ResizeObserver(() => this.drawRows()).observe(this.node);
+    byId("main-ops").onclick = () => app.showAllOps(false);
+    byId("all-ops").onclick = () => app.showAllOps(true);
+    this.base = 0; // the first row of the part of a very long list that can be scrolled to
+  }
+
+  update() {
+    const { app, node } = this, { listed } = app;
+    const row = listed.indexOf(app.step), most = Math.floor(MAX_LIST_PX / STEP_PX);
+    this.base = clamp(row - (most >> 1), 0, Math.max(listed.length - most, 0));
+    node.firstChild.style.height = `${Math.min(listed.length, most) * STEP_PX}px`;
+    reveal(node, (row - this.base) * STEP_PX, STEP_PX, STEP_PX);
+    byId("main-ops").ariaPressed = !app.allOps;
+    byId("all-ops").ariaPressed = app.allOps;
+    const cut = app.launch.traced.get(app.program).cut && el("span.warning", ", cut short");
+    fill(byId("position"), `${grouped(row + 1)} of ${grouped(listed.length)}`, cut);
+    this.drawRows();
+  }
+
+  drawRows() {
+    const { app, node } = this;
+    const first = Math.floor(node.scrollTop / STEP_PX), count = Math.ceil(node.clientHeight / STEP_PX) + 1;
+    const steps = app.listed.slice(this.base + first, this.base + first + count);
+    const blamed = new Set(app.launchLinks().filter((link) => link.program === app.program).map((link) => link.step));
+    fill(node.firstChild, steps.map((step, i) => this.row(step, first + i, blamed.has(step))));
+  }
+
+  row(step, place, blamed) {
+    const { app } = this, record = app.records[step], { op, access } = record;
+    if (access) record.partial ??= op.masked && access.mask.mask().includes(0);
+    const state = blamed || access?.invalid ? "invalid" : !access ? null : record.partial ? "masked" : "live";
+    const title = { invalid: "a finding, or invalid lanes", masked: "some lanes are masked", live: "all lanes are live" }[state] ?? "";
+    return el(
+      `div.step.${op.kind === "loop" ? "loop" : isMain(op) ? "main" : ""}`,
+      { role: "option", ariaSelected: step === app.step, style: `top: ${place * STEP_PX}px`, onclick: () => app.go({ step }) },
+      el("i", op.frames[0][1]),
+      el("b", { style: `margin-left: ${op.depth * 12}px` }, op.name),
+      el("span", opSummary(app.launch, record)),
+      el("small", op.kind === "dot" ? "" : op.shape.join("×")),
+      el("em", { title, style: state ? `background: var(--${state})` : "" }),
+    );
+  }
+}
+
+function showFindings(app) {
+  const node = byId("findings");
+  node.hidden = !app.findings.length;
+  const link = (finding, { launch, program, step, label }) => {
+    const text = programText(app.trace.launches[launch].grid, program);
+    const here = launch === app.launchIndex && program === app.program && step === app.step;
+    const onclick = () => app.go({ launch, program, step, finding });
+    return el("button", { onclick, ariaPressed: here }, "program ", el("code", text), ` ${label}`);
+  };
+  const item = (finding) => {
+    const open = finding === app.finding, choose = () => !open && app.goToFinding(finding);
+    const onkeydown = (event) => event.key === "Enter" && choose();
+    return el(
+      `div.finding.${open ? "open" : ""}.${finding.severity === "error" ? "" : "mild"}`,
+      { onclick: choose, onkeydown, tabIndex: 0 },
+      el(`b.${finding.severity}`, `${finding.severity}[${finding.kind}]`),
+      prose(finding.message),
+      el("small", placeText(finding.file, finding.line)),
+      open && el("ul", finding.notes.map((note) => el("li", prose(note)))),
+      open && el("div.links", finding.links.map((each) => link(finding, each))),
+      open && !finding.links.length && el("small", "No traced program goes with this finding."),
+    );
+  };
+  const { scrollTop } = node;
+  fill(node, app.findings.map(item)).scrollTop = scrollTop;
+  const open = node.querySelector(".open");
+  if (open) reveal(node, open.offsetTop - node.firstChild.offsetTop, open.offsetHeight);
+}

@@ -1,0 +1,311 @@
+// A canvas that shows the cells of a layout, at any zoom. Its cost follows pixels and runs.
+
+const MAX_CELL_PX = 72, FIT_CELL_PX = 34;
+const palette = { pixels: [], heat: [] };
+const plots = new Map(); // by element
+const resizes = new ResizeObserver((entries) => {
+  for (const { target } of entries) plots.get(target)?.draw();
+});
+
+function readPalette() {
+  const style = getComputedStyle(document.documentElement);
+  const css = (name) => style.getPropertyValue(`--${name}`).trim();
+  const rgb = (name) => [1, 3, 5].map((at) => parseInt(css(name).slice(at, at + 2), 16));
+  const pixel = ([r, g, b]) => ((255 << 24) | (b << 16) | (g << 8) | r) >>> 0;
+  const [low, zero, high] = ["low", "zero", "high"].map(rgb);
+  palette.pixels = STATES.map((name) => pixel(rgb(name)));
+  palette.heat = Array.from({ length: 129 }, (_, i) =>
+    pixel(zero.map((c, k) => Math.round(c + (((i < 64 ? low : high)[k] - c) * Math.abs(i - 64)) / 64))),
+  );
+  for (const name of ["panel", "text", "faint", "mono"]) palette[name] = css(name);
+  for (const plot of plots.values()) plot.draw();
+}
+
+function dropDetachedPlots() {
+  for (const node of plots.keys())
+    if (!node.isConnected) plots.delete(node), resizes.unobserve(node);
+}
+
+// Colours for `values`, which are indexed by offset. Zero is neutral if both signs occur.
+function heatOf(values, dtype) {
+  let low = Infinity, high = -Infinity;
+  for (const lane of values) {
+    const value = Number(lane);
+    if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  const origin = dtype.includes("float") || low === high ? 0 : clamp(0, low, high);
+  const scale = 64 / (Math.max(high - origin, origin - low) || 1);
+  const colour = (value) =>
+    Number.isFinite(value)
+      ? palette.heat[clamp(Math.round(64 + (value - origin) * scale), 0, 128)]
+      : palette.pixels[State.invalid];
+  return { values, dtype, low, high, colour };
+}
+
+class Plot {
+  // `describe(cell)` gives the lines of a tip, and `pick(cell)` hears of a click.
+  constructor(layout, { describe, pick, leave, axes = true }) {
+    Object.assign(this, { layout, describe, pick, leave });
+    this.gutter = axes && layout.panels === 1 ? this.gutterFor(layout) : { left: 8, top: 14 };
+    this.axes = axes;
+    this.canvas = el("canvas");
+    this.node = el("div.plot", this.canvas);
+    this.scene = {};
+    this.zoom = null; // the scale and the cell in the middle; null fits everything
+    plots.set(this.node, this);
+    resizes.observe(this.node);
+    this.listen();
+  }
+
+  gutterFor(layout) {
+    const largest = layout.wraps ? layout.count : layout.rows;
+    return { left: 14 + 6 * String(largest).length, top: 16 };
+  }
+
+  // A scene may have `layers` of runs, `heat`, a `label` for each offset, the `box` to fit, a
+  // `focus` to ring if it is too small to see, and boxes to `outline`.
+  show(scene) {
+    this.scene = scene;
+    this.draw();
+  }
+
+  // A very thin tensor is stretched, until zooming makes its cells square.
+  measure() {
+    const { left, top } = this.gutter;
+    const width = this.node.clientWidth - left - 8, height = this.node.clientHeight - top - 4;
+    const box = union(this.layout.box, this.scene.box);
+    const rows = Math.max(box[2] - box[0], 1), columns = box[3] - box[1];
+    const fit = Math.min(width / columns, height / rows, FIT_CELL_PX);
+    const scale = Math.max(this.zoom?.scale ?? 0, fit);
+    const axis = (start, room, first, count, middle) => {
+      const step = Math.max(scale, Math.min(Math.min(room, 96) / count, 14));
+      const half = room / step / 2;
+      middle = count * step <= room + 1 ? first + count / 2 : clamp(middle, first + half, first + count - half);
+      return { step, middle, start, room, zero: Math.round(start + room / 2 - middle * step) };
+    };
+    const x = axis(left, width, box[1], columns, this.zoom?.column);
+    const y = axis(top, height, box[0], rows, this.zoom?.row);
+    return { x, y, fit, scale, box };
+  }
+
+  zoomBy(factor, event) {
+    const { x, y, scale, fit } = this.measure();
+    const [px, py] = event ? [event.offsetX, event.offsetY] : [x, y].map((a) => a.start + a.room / 2);
+    const [column, row] = [(px - x.zero) / x.step, (py - y.zero) / y.step];
+    if (scale * factor <= fit * 1.001) return this.fit();
+    this.zoom = { scale: Math.min(scale * factor, MAX_CELL_PX), row, column };
+    const after = this.measure();
+    this.zoom.column -= (px - x.start - x.room / 2) / after.x.step;
+    this.zoom.row -= (py - y.start - y.room / 2) / after.y.step;
+    this.draw();
+  }
+
+  zoomTo([top, left, bottom, right]) {
+    const { x, y, fit } = this.measure();
+    const scale = Math.min(x.room / (right - left), y.room / (bottom - top)) * 0.8;
+    const middle = { row: (top + bottom) / 2, column: (left + right) / 2 };
+    this.zoom = scale > fit ? { scale: Math.min(scale, FIT_CELL_PX * 1.5), ...middle } : null;
+    this.draw();
+  }
+
+  fit() {
+    this.zoom = null;
+    this.draw();
+  }
+
+  cellAt({ offsetX, offsetY }) {
+    const { x, y, box } = this.measure();
+    if (offsetX < x.start || offsetY < y.start) return null;
+    const row = Math.floor((offsetY + 0.5 - y.zero) / y.step);
+    const column = Math.floor((offsetX + 0.5 - x.zero) / x.step);
+    const within = row >= box[0] && row < box[2] && column >= box[1] && column < box[3];
+    const cell = within && this.layout.at(row, column);
+    return cell ? { ...cell, row, column } : null;
+  }
+
+  listen() {
+    const { canvas } = this;
+    let drag = null;
+    canvas.onpointerdown = (event) => {
+      if (event.button) return;
+      drag = { from: event, view: this.measure(), moved: false };
+      canvas.setPointerCapture(event.pointerId);
+    };
+    canvas.onpointermove = (event) => {
+      const [dx, dy] = drag ? [event.clientX - drag.from.clientX, event.clientY - drag.from.clientY] : [0, 0];
+      if (drag && this.zoom && (drag.moved ||= Math.hypot(dx, dy) > 3)) {
+        const { x, y, scale } = drag.view;
+        this.zoom = { scale, column: x.middle - dx / x.step, row: y.middle - dy / y.step };
+        showTip(event, null);
+        return this.draw();
+      }
+      const cell = this.cellAt(event);
+      showTip(event, cell && this.describe(cell));
+    };
+    canvas.onpointerup = (event) => {
+      const cell = drag && !drag.moved && this.cellAt(event);
+      drag = null;
+      if (cell) this.pick?.(cell);
+    };
+    canvas.onpointercancel = canvas.onpointerleave = (event) => {
+      drag = null;
+      showTip(event, null);
+      this.leave?.();
+    };
+    canvas.ondblclick = () => this.fit();
+    const wheel = (event) => {
+      if (!event.deltaY || (event.deltaY > 0 && !this.zoom)) return; // the panel scrolls instead
+      event.preventDefault();
+      this.zoomBy(2 ** clamp(-event.deltaY / (event.deltaMode ? 6 : 200), -1, 1), event);
+      canvas.onpointermove(event);
+    };
+    canvas.addEventListener("wheel", wheel, { passive: false });
+  }
+
+  draw() {
+    const { clientWidth: width, clientHeight: height } = this.node;
+    const view = this.measure();
+    if (view.x.room < 1 || view.y.room < 1) return;
+    const image = this.paint(view, width, height);
+    const flat = new OffscreenCanvas(width, height);
+    flat.getContext("2d").putImageData(image, 0, 0);
+    this.canvas.width = width * devicePixelRatio;
+    this.canvas.height = height * devicePixelRatio;
+    const pen = this.canvas.getContext("2d");
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.imageSmoothingEnabled = false;
+    pen.drawImage(flat, 0, 0);
+    pen.font = `10px ${palette.mono}`;
+    pen.textBaseline = "middle";
+    if (this.axes) this.drawAxes(pen, view);
+    pen.beginPath();
+    pen.rect(view.x.start - 3, view.y.start - 3, view.x.room + 9, view.y.room + 7);
+    pen.clip();
+    if (Math.min(view.x.step, view.y.step) >= 7) this.drawCells(pen, view, image);
+    this.drawOutlines(pen, view);
+  }
+
+  paint({ x, y }, width, height) {
+    const states = (this.states = new Uint8Array(width * height));
+    const rectangle = (row, column, rows, columns, state) => {
+      const top = Math.floor(y.zero + row * y.step), left = Math.floor(x.zero + column * x.step);
+      const bottom = Math.max(Math.floor(y.zero + (row + rows) * y.step), top + 1);
+      const right = Math.max(Math.floor(x.zero + (column + columns) * x.step), left + 1);
+      const from = Math.max(left, x.start), to = Math.min(right, x.start + x.room + 1);
+      for (let py = Math.max(top, y.start), end = Math.min(bottom, y.start + y.room + 1); py < end; py++)
+        for (let at = py * width + from; at < py * width + to; at++)
+          if (states[at] < state) states[at] = state;
+    };
+    const { layout, scene } = this;
+    if (layout.wraps) {
+      const whole = Math.floor(layout.count / layout.columns), rest = layout.count % layout.columns;
+      if (whole) rectangle(0, 0, whole, layout.columns, State.cell);
+      if (rest) rectangle(whole, 0, 1, rest, State.cell);
+    } else
+      for (let panel = 0; layout.count && panel < layout.panels; panel++)
+        rectangle(...layout.panelCorner(panel), layout.rows, layout.columns, State.cell);
+    for (const { items } of scene.layers ?? [])
+      for (let i = 0; i < items.length; i += 4) rectangle(items[i], items[i + 1], 1, items[i + 2], items[i + 3]);
+
+    const image = new ImageData(width, height), pixels = new Uint32Array(image.data.buffer);
+    for (let at = 0; at < states.length; at++) if (states[at]) pixels[at] = palette.pixels[states[at]];
+    for (let py = 0; scene.heat && py < height; py++) {
+      const row = Math.ceil((py + 1 - y.zero) / y.step) - 1;
+      for (let px = 0, last = null, colour = 0; px < width; px++) {
+        if (states[py * width + px] !== State.cell) continue;
+        const column = Math.ceil((px + 1 - x.zero) / x.step) - 1;
+        if (column !== last) {
+          const cell = layout.at(Math.min(row, layout.box[2] - 1), Math.min(column, layout.box[3] - 1));
+          colour = cell?.inside ? scene.heat.colour(Number(scene.heat.values[cell.offset])) : 0;
+          last = column;
+        }
+        if (colour) pixels[py * width + px] = colour;
+      }
+    }
+    return image;
+  }
+
+  // The cells that show, from the first to one past the last.
+  visible(axis, first, end) {
+    const at = (pixel) => (pixel - axis.zero) / axis.step;
+    return [Math.max(Math.floor(at(axis.start)), first), Math.min(Math.ceil(at(axis.start + axis.room)), end)];
+  }
+
+  // Lines between the cells, crosses on invalid ones, and what they hold if there is room.
+  drawCells(pen, { x, y, box }, image) {
+    const [top, bottom] = this.visible(y, box[0], box[2]), [left, right] = this.visible(x, box[1], box[3]);
+    const edge = (axis, cell) => Math.floor(axis.zero + cell * axis.step);
+    pen.fillStyle = palette.panel;
+    for (let row = top + 1; row < bottom; row++) pen.fillRect(x.start, edge(y, row), x.room + 1, 1);
+    for (let column = left + 1; column < right; column++) pen.fillRect(edge(x, column), y.start, 1, y.room + 1);
+    pen.textAlign = "center";
+    const { heat, label } = this.scene;
+    for (let row = top; row < bottom; row++)
+      for (let column = left; column < right; column++) {
+        const cx = x.zero + (column + 0.5) * x.step, cy = y.zero + (row + 0.5) * y.step;
+        const at = Math.floor(cy) * image.width + Math.floor(cx);
+        if (cx < x.start || cx > x.start + x.room || !this.states[at]) continue;
+        const cell = x.step >= 15 && y.step >= 12 && this.layout.at(row, column);
+        const value = cell?.inside && heat ? heat.values[cell.offset] : undefined;
+        let text = value === undefined ? cell && label?.(cell) : valueText(value, heat.dtype, x.step > 56 ? 4 : 2);
+        if (text && text.length * 6.1 > x.step - 2) text = null;
+        if (!text && this.states[at] === State.invalid) text = "×";
+        if (!text) continue;
+        const [r, g, b] = image.data.subarray(4 * at, 4 * at + 3);
+        pen.fillStyle = 0.3 * r + 0.59 * g + 0.11 * b > 135 ? "#111" : "#fff";
+        pen.fillText(text, cx + 0.5, cy + 1);
+      }
+  }
+
+  drawAxes(pen, { x, y, box }) {
+    const { layout } = this;
+    const [top, bottom] = this.visible(y, box[0], box[2]), [left, right] = this.visible(x, box[1], box[3]);
+    pen.fillStyle = palette.faint;
+    pen.textAlign = "left";
+    if (layout.panels > 1) return this.drawPanelNames(pen, x, y);
+    const ticks = (axis, first, end, spacing, draw) => {
+      const every = 2 ** Math.max(Math.ceil(Math.log2(spacing / axis.step)), 0);
+      for (let at = Math.ceil(first / every) * every; at < end; at += every) {
+        const pixel = axis.zero + at * axis.step;
+        if (pixel >= axis.start - 1 && pixel < axis.start + axis.room - 8) draw(at, pixel);
+      }
+    };
+    const above = Math.max(y.zero + box[0] * y.step, y.start) - 7;
+    const beside = Math.max(x.zero + box[1] * x.step, x.start) - 5;
+    ticks(x, left, right, 14 + 6 * String(right).length, (at, pixel) => pen.fillText(at, pixel, above));
+    pen.textAlign = "right";
+    ticks(y, top, bottom, 22, (at, pixel) =>
+      pen.fillText(layout.wraps ? at * layout.columns : at, beside, pixel + Math.max(y.step / 2, 4)),
+    );
+  }
+
+  drawPanelNames(pen, x, y) {
+    const { layout } = this;
+    const room = (layout.pitchDown - layout.rows) * y.step;
+    for (let panel = 0; panel < layout.panels; panel++) {
+      const [row, column] = layout.panelCorner(panel);
+      const px = x.zero + column * x.step, py = y.zero + row * y.step;
+      if (py > y.start + y.room || (row && room < 10)) return;
+      if (px < x.start - 1 || px > x.start + x.room || py < y.start - 1) continue;
+      const name = shapeText(layout.at(row, column).index.slice(0, layout.dims.at(-2)));
+      if (name.length * 6 > layout.pitchAcross * x.step) return;
+      pen.fillText(name, px, py - 6);
+    }
+  }
+
+  drawOutlines(pen, { x, y }) {
+    const { focus, outlines = [] } = this.scene;
+    const rectangle = ([top, left, bottom, right]) => [
+      Math.floor(x.zero + left * x.step), Math.floor(y.zero + top * y.step),
+      (right - left) * x.step, (bottom - top) * y.step,
+    ];
+    const tiny = focus && Math.min(...rectangle(focus).slice(2)) < 3;
+    pen.strokeStyle = palette.text;
+    for (const box of [...outlines, tiny && focus].filter(Boolean)) {
+      const [left, top, width, height] = rectangle(box);
+      const pad = Math.min(width, height) < 3 ? 3 : 0;
+      pen.lineWidth = box === focus ? 1 : 1.5;
+      pen.strokeRect(left - pad + 0.5, top - pad + 0.5, Math.ceil(width) + 2 * pad, Math.ceil(height) + 2 * pad);
+    }
+  }
+}
