@@ -135,15 +135,15 @@ class TracedLaunch:
         number = (head + 2**31) % 2**32 - 2**31
         pointers = reader.tile(shape)
         owners = reader.tile(shape) if head & _HAS_OWNERS else Tile(shape, number, {}, None)
-        if owners.data is not None:
-            number = owners.data.flat[0] if np.ptp(owners.data) == 0 else -1
-        tensor, fields = self._tensors.get(number), vars(record)
+        mixed = owners.data is not None and np.ptp(owners.data) > 0
+        tensor = self._tensors.get(number if owners.data is None else owners.data.flat[0])
+        fields = vars(record)
         if tensor and tensor.dtype == "u" + record.dtype:  # Triton's IR has no unsigned types
             tiles = {role: (tile, tensor.dtype) for role, (tile, _) in record._tiles.items()}
             fields = fields | {"dtype": tensor.dtype, "_tiles": tiles}
         return Access(
             **fields,
-            tensor=tensor.name if tensor else None,
+            tensor=tensor.name if tensor and not mixed else None,
             itemsize=op["itemsize"],
             _pointers=pointers,
             _owners=owners,

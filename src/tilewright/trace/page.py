@@ -9,8 +9,21 @@ from pathlib import Path
 from typing import Any
 
 _VIEWER = Path(__file__).with_name("viewer")
+_STYLES = ("page", "code", "data")
 # Each may use those before it.
-_SCRIPTS = ("text", "decode", "layout", "measure", "plot", "tensors", "detail", "panels", "app")
+_SCRIPTS = (
+    "text",
+    "decode",
+    "layout",
+    "measure",
+    "plot",
+    "tensors",
+    "detail",
+    "panels",
+    "app",
+    "keys",
+    "start",
+)
 _NOTEBOOK_HEIGHT_PX = 760
 
 
@@ -19,7 +32,7 @@ def render(header: dict[str, Any], data: list[bytes]) -> str:
     parts = [json.dumps(_safe_numbers(header)).encode(), *data]
     slots = {
         "title": html.escape(header["title"]).encode("ascii", "xmlcharrefreplace").decode(),
-        "style": _read("style.css"),
+        "style": "\n".join(_read(f"{name}.css") for name in _STYLES),
         "script": "\n".join(_read(f"{name}.js") for name in _SCRIPTS),
         "data": "\n".join(base64.b64encode(zlib.compress(part, 3)).decode() for part in parts),
     }

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -9,6 +10,7 @@ from tilewright.check.source import Source, source_of
 from tilewright.ir.location import Frame, user_frames
 
 _CONTEXT_LINES = 3  # around a line that is in no function
+_LOOP = re.compile(r"\s*for\s+(\w+)\s+in\b")
 _TYPES = {
     **{"i1": "bool", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "bf16": "bfloat16"},
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -64,6 +66,9 @@ class Sources:
                 "input_dtypes": [type_name(dtype) for dtype in op.get("input_dtypes", ())],
                 "values": [[role, shape, type_name(dtype)] for role, shape, dtype in op["values"]],
             }
+            if op["name"] == "for":
+                head = _LOOP.match(source_of(frames[0].file).text(frames[0].line))
+                entry["variable"] = head and head[1]
             seen[place] += 1
             described.append(
                 entry | ({"itemsize": itemsize(op["dtype"])} if "masked" in op else {})

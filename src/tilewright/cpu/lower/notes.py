@@ -83,6 +83,7 @@ class Notes:
     current: Op | None = None
     functions: Sequence[Op] = ()  # those being inlined, outermost first
     depth: int = 0  # of loops
+    _splat_of: dict[Reg, Reg] = field(default_factory=dict)
     # The load that a tile comes from, and whether its lanes are still in their places.
     _loaded_by: dict[Reg, tuple[int, bool]] = field(default_factory=dict)
 
@@ -97,6 +98,8 @@ class Notes:
         self.current = op
         if op.name in ("tt.reduce", "tt.scan"):
             name = _fold_name(kind, list(self._inlined(op)))
+        if name == "splat":
+            self._splat_of[results[0]] = operands[0]
         if kind in ("shape", "cast") and name != "gather" and operands[0] in self._loaded_by:
             load, in_place = self._loaded_by[operands[0]]
             self._loaded_by[results[0]] = load, in_place and kind == "cast"
@@ -135,7 +138,8 @@ class Notes:
             name=_access_name(access),
             shape=_fixed(pointer.shape),
             dtype=dtype_name(next(iter(kept.values())).element),
-            masked=masked,
+            # Triton gives an atomic that has no mask one that is always true.
+            masked=masked and not (access.name == "atomic" and self._is_true(mask)),
         )
         note.operands = (pointer, mask, *note.operands)
         note.params = (access.params[0], access.name != "load", *note.params)
@@ -149,6 +153,9 @@ class Notes:
         note = self._note("note_turn", frames, {}, kind="loop", name=name, shape=(), dtype=dtype)
         note.operands = (counter,) if counter else ()
         return note
+
+    def _is_true(self, mask: Reg) -> bool:
+        return self._splat_of.get(mask, mask).bits == 1
 
     def _inlined(self, op: Op) -> Iterator[Op]:
         """The ops inside `op` that compute something."""

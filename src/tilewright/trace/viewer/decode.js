@@ -1,9 +1,16 @@
 // Reads a launch's data, as tiles.py and launch.py do.
 
 const ARRAYS = {
-  int8: Int8Array, int16: Int16Array, int32: Int32Array, int64: BigInt64Array,
-  uint8: Uint8Array, uint16: Uint16Array, uint32: Uint32Array, uint64: BigUint64Array,
-  float32: Float32Array, float64: Float64Array,
+  int8: Int8Array,
+  int16: Int16Array,
+  int32: Int32Array,
+  int64: BigInt64Array,
+  uint8: Uint8Array,
+  uint16: Uint16Array,
+  uint32: Uint32Array,
+  uint64: BigUint64Array,
+  float32: Float32Array,
+  float64: Float64Array,
 };
 const isAccess = (op) => "masked" in op;
 
@@ -48,7 +55,8 @@ class Tile {
     lanes[0] = start;
     for (let d = this.shape.length - 1, done = 1; d >= 0; done *= this.shape[d--]) {
       const step = steps[d];
-      for (let i = done, end = done * this.shape[d]; i < end; i++) lanes[i] = lanes[i - done] + step;
+      for (let i = done, end = done * this.shape[d]; i < end; i++)
+        lanes[i] = lanes[i - done] + step;
     }
     return lanes;
   }
@@ -95,7 +103,8 @@ class Tile {
       }
     });
     if (!this.width) return lanes;
-    const data = this.data(Uint8Array), places = this.places();
+    const data = this.data(Uint8Array),
+      places = this.places();
     for (let i = 0; i < lanes.length; i++) if (!data[places[i]]) lanes[i] = 0;
     return lanes;
   }
@@ -106,7 +115,8 @@ class Tile {
     const isFloat = dtype.includes("float");
     if (!isFloat && Type.BYTES_PER_ELEMENT < 8) return new Type(this.integers());
     const word = (at) => new Type(this.halves.buffer, 8 * at, 1)[0];
-    const data = this.data(Type), places = data && this.places();
+    const data = this.data(Type),
+      places = data && this.places();
     if (isFloat && data) return Type.from(places, (place) => data[place]);
     if (isFloat) return new Type(product(this.shape)).fill(word(this.head + 1));
     const steps = this.stepWords.map((at) => (at ? word(at) : 0n));
@@ -125,13 +135,19 @@ class Reader {
 }
 
 function readAccess(reader, op) {
-  const owner = reader.halves[2 * reader.at], flags = reader.halves[2 * reader.at++ + 1];
+  const owner = reader.halves[2 * reader.at],
+    flags = reader.halves[2 * reader.at++ + 1];
   const tile = () => new Tile(reader, op.shape);
-  const pointers = tile(), owners = flags & 1 ? tile() : null;
+  const pointers = tile(),
+    owners = flags & 1 ? tile() : null;
   return { op, owner, pointers, owners, mask: tile(), invalid: flags & 2 ? tile() : null };
 }
 
-const coordinatesIn = ([width, height], id) => [id % width, Math.floor(id / width) % height, Math.floor(id / width / height)];
+const coordinatesIn = ([width, height], id) => [
+  id % width,
+  Math.floor(id / width) % height,
+  Math.floor(id / width / height),
+];
 const programText = (grid, id) => `(${coordinatesIn(grid, id).join(", ")})`;
 
 class Launch {
@@ -184,13 +200,19 @@ class Launch {
   }
 
   records(id) {
-    const log = this.traced.get(id), records = [];
+    const log = this.traced.get(id),
+      records = [];
     const first = log.start + Math.ceil(log.steps / 2) + log.accesses;
     const reader = new Reader(this.halves, first, log.values);
     this.walk(log, (op, step, access, counter) => {
       const tile = ([role, shape, dtype]) => [role, { tile: new Tile(reader, shape), dtype }];
       const held = op.values.length && reader.at < reader.end;
-      records.push({ op, access, counter, tiles: held ? Object.fromEntries(op.values.map(tile)) : null });
+      records.push({
+        op,
+        access,
+        counter,
+        tiles: held ? Object.fromEntries(op.values.map(tile)) : null,
+      });
     });
     return records;
   }
@@ -199,7 +221,8 @@ class Launch {
   values(record, role) {
     const held = record.tiles?.[role];
     if (!held) return null;
-    const unsigned = this.byNumber.get(record.access?.owner)?.dtype === `u${held.dtype}`;
+    const owner = record.access?.owners?.integers()[0] ?? record.access?.owner;
+    const unsigned = this.byNumber.get(owner)?.dtype === `u${held.dtype}`;
     const dtype = (unsigned ? "u" : "") + held.dtype;
     return { lanes: held.tile.numbers(dtype), dtype };
   }

@@ -1,23 +1,31 @@
 // The current op: its place, its figures and its tiles.
 
 function tensorNames(launch, access) {
-  const names = ownersOf(access).map((owner) => launch.byNumber.get(owner)?.name ?? "a stray pointer");
+  const names = ownersOf(access).map(
+    (owner) => launch.byNumber.get(owner)?.name ?? "a stray pointer",
+  );
   return names.length > 3 ? `${names.length} tensors` : names.join(", ");
 }
 
 // What follows an op's name.
 function opSummary(launch, { op, access, counter }) {
   if (access) return tensorNames(launch, access);
-  if (op.kind === "loop") return counter === null ? "" : `= ${counter}`;
+  if (op.kind === "loop") return counter === null ? "" : `${op.variable ?? ""} = ${counter}`;
   if (op.kind === "arange") return `${op.attrs.start}, ${op.attrs.end}`;
-  if (op.kind === "dot") return op.input_shapes.slice(0, 2).map((shape) => shape.join("×")).join(" · ");
+  if (op.kind === "dot")
+    return op.input_shapes
+      .slice(0, 2)
+      .map((shape) => shape.join("×"))
+      .join(" · ");
   if (op.kind === "cast") return op.dtype;
   if (op.axis !== null && op.axis !== undefined) return `axis ${op.axis}`;
   return op.attrs?.order ? `(${op.attrs.order.join(", ")})` : "";
 }
 
 function callPath(op) {
-  const calls = op.frames.map(([file, line, , name]) => `${name ? `${name} ` : ""}${placeText(file, line)}`);
+  const calls = op.frames.map(
+    ([file, line, , name]) => `${name ? `${name} ` : ""}${placeText(file, line)}`,
+  );
   return [...calls.reverse(), op.inside && `tl.${op.inside}`].filter(Boolean).join(" › ");
 }
 
@@ -40,7 +48,10 @@ function showDetail(app) {
 }
 
 function stats(...rows) {
-  const row = ([name, value, title = "", tone = ""]) => [el("dt", { title }, name), el(`dd.${tone}`, value)];
+  const row = ([name, value, title = "", tone = ""]) => [
+    el("dt", { title }, name),
+    el(`dd.${tone}`, value),
+  ];
   return el("dl.stats", rows.filter(Boolean).map(row));
 }
 
@@ -50,9 +61,12 @@ function tileFigure(app, name, caption, shape, { values, lanes, more, leave } = 
     const text = values ? valueText(values.lanes[0], values.dtype) : el("small", app.whyNoValues());
     return el("figure", el("figcaption", caption), el("span.scalar", text));
   }
-  const layout = new Layout(shape, rowMajor(shape), 4), runs = new Runs();
+  const layout = new Layout(shape, rowMajor(shape), 4),
+    runs = new Runs();
   for (let lane = 0; lanes && lane < layout.count; lane++)
-    if (!values || lanes.state(lane) !== State.live) layout.addInOrder(runs, lane, 1, lanes.state(lane));
+    if (!values || lanes.state(lane) !== State.live)
+      layout.addInOrder(runs, lane, 1, lanes.state(lane));
+  if (!values && !lanes) layout.addInOrder(runs, 0, layout.count, State.seen);
   const describe = (cell) => {
     if (!cell.inside) return null;
     const value = values && `value: ${valueText(values.lanes[cell.offset], values.dtype)}`;
@@ -64,17 +78,29 @@ function tileFigure(app, name, caption, shape, { values, lanes, more, leave } = 
 }
 
 function accessBody(app, record) {
-  const { launch } = app, { op } = record, { lanes } = app.shown[0];
-  const cost = accessCost(launch, lanes), count = lanes.live.length;
+  const { launch } = app,
+    { op } = record,
+    { lanes } = app.shown[0];
+  const cost = accessCost(launch, lanes),
+    count = lanes.live.length;
   const more = ({ offset: lane }) => {
-    const tensor = launch.byNumber.get(lanes.ownerOf(lane)), bytes = lanes.offsets[lane];
-    if (!tensor) return [lanes.stateText(lane), `address ${bytes < 0 ? "-" : ""}0x${Math.abs(bytes).toString(16)}`];
+    const tensor = launch.byNumber.get(lanes.ownerOf(lane)),
+      bytes = lanes.offsets[lane];
+    if (!tensor)
+      return [
+        lanes.stateText(lane),
+        `address ${bytes < 0 ? "-" : ""}0x${Math.abs(bytes).toString(16)}`,
+      ];
     const index = tensor.layout.indexOf(Math.floor(bytes / tensor.itemsize));
-    return [lanes.stateText(lane), `offset ${bytes / op.itemsize}: ${elementText(tensor, index, 0, index)}`];
+    return [
+      lanes.stateText(lane),
+      `offset ${bytes / op.itemsize}: ${elementText(tensor, index, 0, index)}`,
+    ];
   };
   const withValues = (cell) => [...more(cell), ...laneValues(app, record, cell.offset)];
   const values = app.values(record, op.kind === "load" ? "result" : "stored");
-  const sectors = "The distinct bytes of the live lanes, over those of the 32-byte sectors that hold them";
+  const sectors =
+    "The distinct bytes of the live lanes, over those of the 32-byte sectors that hold them";
   return [
     stats(
       ["Bytes", bytesText(cost.bytes), `${plural(cost.bytes, "byte")} in live lanes`],
@@ -82,33 +108,59 @@ function accessBody(app, record) {
       ["Masked", op.masked ? percent(1 - cost.live / count) : "no mask"],
       ["Sectors", grouped(cost.sectors), "32-byte sectors that live lanes touch"],
       ["Sector efficiency", cost.efficiency === null ? "–" : percent(cost.efficiency), sectors],
-      ...[...cost.invalid].map(([reason, n]) => [reason[0].toUpperCase() + reason.slice(1), plural(n, "lane"), "", "error"]),
+      ...[...cost.invalid].map(([reason, n]) => [
+        reason[0].toUpperCase() + reason.slice(1),
+        plural(n, "lane"),
+        "",
+        "error",
+      ]),
     ),
     tileFigure(app, "lane", "lanes", op.shape, { lanes, more: withValues }),
-    values && tileFigure(app, "lane", op.kind === "load" ? "loaded values" : "values to write", op.shape, { values, more }),
+    values &&
+      tileFigure(app, "lane", op.kind === "load" ? "loaded values" : "values to write", op.shape, {
+        values,
+        more,
+      }),
   ];
 }
 
 function dotBody(app, record) {
   const { op } = record;
   const operands = ["left", "right"].map((role, i) => {
-    const shape = op.input_shapes[i], source = app.shown.find((shown) => shown.operand === i);
+    const shape = op.input_shapes[i],
+      source = app.shown.find((shown) => shown.operand === i);
     const from = source ? ` from ${tensorNames(app.launch, source.record.access)}` : "";
     const values = app.values(record, role);
     const lanes = !values && source && op.loaded_by[i][1] ? source.lanes : null;
-    const more = ({ offset }) => [lanes?.stateText(offset), !values && el("span.faint", app.whyNoValues())];
-    return tileFigure(app, role, typeText(op.input_dtypes[i], shape) + from, shape, { values, lanes, more });
+    const more = ({ offset }) => [
+      lanes?.stateText(offset),
+      !values && el("span.faint", app.whyNoValues()),
+    ];
+    return tileFigure(app, role, typeText(op.input_dtypes[i], shape) + from, shape, {
+      values,
+      lanes,
+      more,
+    });
   });
   // A lane of the result is made of one row of the left tile and one column of the right.
   const outline = (cell) =>
     operands.forEach(({ plot }, i) => {
-      const [rows, columns] = plot.layout.box.slice(2), flat = cell && op.shape.length === 2 && !plot.layout.wraps;
-      const line = flat && (i ? [0, cell.index[1], rows, cell.index[1] + 1] : [cell.index[0], 0, cell.index[0] + 1, columns]);
+      const [rows, columns] = plot.layout.box.slice(2),
+        flat = cell && op.shape.length === 2 && !plot.layout.wraps;
+      const line =
+        flat &&
+        (i
+          ? [0, cell.index[1], rows, cell.index[1] + 1]
+          : [cell.index[0], 0, cell.index[0] + 1, columns]);
       plot.show({ ...plot.scene, outlines: [line] });
     });
   const values = app.values(record, "result");
   const more = (cell) => (outline(cell), [!values && el("span.faint", app.whyNoValues())]);
-  const result = tileFigure(app, "result", `result: ${typeText(op.dtype, op.shape)}`, op.shape, { values, more, leave: outline });
+  const result = tileFigure(app, "result", `result: ${typeText(op.dtype, op.shape)}`, op.shape, {
+    values,
+    more,
+    leave: outline,
+  });
   return [operands[0], el("span.sign", "·"), operands[1], el("span.sign", "→"), result];
 }
 
@@ -116,17 +168,29 @@ function plainBody(app, record) {
   const { op } = record;
   if (op.kind === "loop") {
     const turns = app.stepsOf(op);
-    return stats(["Turn", `${grouped(turns.indexOf(app.step) + 1)} of ${grouped(turns.length)}`, "In this program"]);
+    return stats([
+      "Turn",
+      `${grouped(turns.indexOf(app.step) + 1)} of ${grouped(turns.length)}`,
+      "In this program",
+    ]);
   }
   const figure = (role, dtype, shape) => {
-    const values = app.values(record, role), more = () => [!values && el("span.faint", app.whyNoValues())];
+    const values = app.values(record, role),
+      more = () => [!values && el("span.faint", app.whyNoValues())];
     const caption = `${role}: ${typeText(dtype, shape)}`;
     if (dtype === "pointer" && !shape.length) return el("p.empty", "a pointer");
-    return tileFigure(app, role, caption, shape, { values, more: dtype === "pointer" ? null : more });
+    return tileFigure(app, role, caption, shape, {
+      values,
+      more: dtype === "pointer" ? null : more,
+    });
   };
-  const inputs = op.input_shapes.map((shape, i) => [`Operand ${i + 1}`, typeText(op.input_dtypes[i], shape)]);
+  const inputs = op.input_shapes.map((shape, i) => [
+    `Operand ${i + 1}`,
+    typeText(op.input_dtypes[i], shape),
+  ]);
   if (op.kind === "other") return stats(...inputs);
   const result = figure("result", op.dtype, op.shape);
-  if (op.kind !== "reduce" && op.kind !== "scan") return [inputs.length > 0 && stats(...inputs), result];
+  if (op.kind !== "reduce" && op.kind !== "scan")
+    return [inputs.length > 0 && stats(...inputs), result];
   return [figure("input", op.input_dtypes[0], op.input_shapes[0]), el("span.sign", "→"), result];
 }

@@ -1,7 +1,18 @@
 // Lays a tensor of any rank and strides out on a plane of cells.
 
 // What a cell can show. Where several fall on one pixel, the last of them wins.
-const STATES = ["panel", "cell", "seen", "once", "atomic", "masked", "live", "rival", "never", "invalid"];
+const STATES = [
+  "panel",
+  "cell",
+  "seen",
+  "once",
+  "atomic",
+  "masked",
+  "live",
+  "rival",
+  "never",
+  "invalid",
+];
 const State = Object.fromEntries(STATES.map((name, code) => [name, code]));
 
 const rowMajor = (shape) => shape.map((_, d) => product(shape.slice(d + 1)));
@@ -14,7 +25,8 @@ class Runs {
   }
 
   add(row, column, length, state) {
-    const { items } = this, last = items.length - 4;
+    const { items } = this,
+      last = items.length - 4;
     const follows = items[last] === row && items[last + 1] + items[last + 2] === column;
     if (follows && items[last + 3] === state) items[last + 2] += length;
     else items.push(row, column, length, state);
@@ -27,7 +39,9 @@ class Runs {
 }
 
 const union = (...boxes) =>
-  boxes.filter(Boolean).reduce((a, b) => a.map((edge, i) => (i < 2 ? Math.min : Math.max)(edge, b[i])));
+  boxes
+    .filter(Boolean)
+    .reduce((a, b) => a.map((edge, i) => (i < 2 ? Math.min : Math.max)(edge, b[i])));
 
 // The last dimension runs across and the one before it down. Earlier ones make a sheet of panels,
 // and a single one wraps into rows. Dimensions of length 1 or stride 0 take no room.
@@ -42,7 +56,8 @@ class Layout {
     this.inner = rowMajor(this.sizes);
     this.dense = this.steps.every((step, k) => step === this.inner[k]);
     this.wraps = this.dims.length < 2;
-    const wrapped = 2 ** Math.ceil(Math.log2(Math.max(this.count * aspect, 1)) / 2);
+    const round = this.count > 4096 ? (power) => Math.floor(power + 0.25) : Math.ceil;
+    const wrapped = 2 ** round(Math.log2(Math.max(this.count * aspect, 1)) / 2);
     this.columns = !this.wraps ? this.sizes.at(-1) : this.count <= 8 ? this.count || 1 : wrapped;
     this.rows = this.wraps ? Math.ceil(this.count / this.columns) : this.sizes.at(-2);
     this.panels = product(this.sizes.slice(0, -2));
@@ -74,12 +89,14 @@ class Layout {
   // Adds the cells of `length` elements from the `first` in row-major order. They may lie outside.
   addInOrder(runs, first, length, state) {
     const { columns, rows } = this;
-    for (const end = first + length; first < end; ) {
-      const line = Math.floor(first / columns), column = first - line * columns;
+    for (const end = first + length; first < end;) {
+      const line = Math.floor(first / columns),
+        column = first - line * columns;
       const count = Math.min(end - first, columns - column);
       if (this.panels === 1) runs.add(line, column, count, state);
       else {
-        const panel = Math.floor(line / rows), [top, left] = this.panelCorner(panel);
+        const panel = Math.floor(line / rows),
+          [top, left] = this.panelCorner(panel);
         runs.add(top + line - panel * rows, left + column, count, state);
       }
       first += count;
@@ -90,35 +107,45 @@ class Layout {
   addOffsets(runs, first, length, state) {
     const margin = Math.max(this.count, 16 * this.columns, 256);
     if (this.dense) {
-      const from = Math.max(first, -margin), to = Math.min(first + length, this.count + margin);
+      const from = Math.max(first, -margin),
+        to = Math.min(first + length, this.count + margin);
       this.addInOrder(runs, from, to - from, state);
       return length - Math.max(to - from, 0);
     }
     let missed = 0;
     for (let offset = first; offset < first + length; offset++)
-      if (!this.addElement(runs, offset, state, 0, 0) && !this.addStray(runs, offset, state, margin))
+      if (
+        !this.addElement(runs, offset, state, 0, 0) &&
+        !this.addStray(runs, offset, state, margin)
+      )
         missed++;
     return missed;
   }
 
   // An offset has several cells if the tensor overlaps itself.
   addElement(runs, offset, state, level, place) {
-    if (level === this.order.length) return this.addInOrder(runs, place, 1, state), true;
-    const k = this.order[level], step = this.steps[k];
+    if (level === this.order.length) return (this.addInOrder(runs, place, 1, state), true);
+    const k = this.order[level],
+      step = this.steps[k];
     const least = Math.max(Math.ceil((offset - this.reach[level]) / step), 0);
     let found = false;
     for (let i = Math.min(Math.floor(offset / step), this.sizes[k] - 1); i >= least; i--)
-      found = this.addElement(runs, offset - i * step, state, level + 1, place + i * this.inner[k]) || found;
+      found =
+        this.addElement(runs, offset - i * step, state, level + 1, place + i * this.inner[k]) ||
+        found;
     return found;
   }
 
   // An offset outside the tensor is drawn where its indices would go on, if there is such a place.
   addStray(runs, offset, state, margin) {
     const index = [];
-    for (const k of this.order) offset -= (index[k] = Math.floor(offset / this.steps[k])) * this.steps[k];
+    for (const k of this.order)
+      offset -= (index[k] = Math.floor(offset / this.steps[k])) * this.steps[k];
     if (offset) return false;
     if (this.dims.length === 2) {
-      const near = index.every((i, k) => Math.abs(i - this.sizes[k] / 2) <= this.sizes[k] * 1.5 + 16);
+      const near = index.every(
+        (i, k) => Math.abs(i - this.sizes[k] / 2) <= this.sizes[k] * 1.5 + 16,
+      );
       if (near) runs.add(index[0], index[1], 1, state);
       return near;
     }
@@ -135,13 +162,19 @@ class Layout {
     if (this.dims.length !== 2) {
       let place = row * this.columns + column;
       if (this.panels > 1) {
-        const down = Math.floor(row / this.pitchDown), across = Math.floor(column / this.pitchAcross);
+        const down = Math.floor(row / this.pitchDown),
+          across = Math.floor(column / this.pitchAcross);
         [row, column] = [row - down * this.pitchDown, column - across * this.pitchAcross];
         if (row >= this.rows || across < 0 || across >= this.across) return null;
         place = ((down * this.across + across) * this.rows + row) * this.columns + column;
       }
       if (column < 0 || column >= this.columns) return null;
-      if (!this.dims.length) return { index: this.shape.map(() => 0), offset: place, inside: place === 0 && this.count > 0 };
+      if (!this.dims.length)
+        return {
+          index: this.shape.map(() => 0),
+          offset: place,
+          inside: place === 0 && this.count > 0,
+        };
       held = this.inner.map((size) => {
         const i = Math.floor(place / size);
         place -= i * size;
@@ -149,7 +182,8 @@ class Layout {
       });
     }
     const index = this.shape.map(() => 0);
-    let offset = 0, inside = this.count > 0;
+    let offset = 0,
+      inside = this.count > 0;
     for (let k = 0; k < held.length; k++) {
       index[this.dims[k]] = held[k];
       offset += held[k] * this.steps[k];
@@ -168,8 +202,9 @@ class Layout {
 
   // Calls `visit(place, offset)` for each element, in row-major order.
   eachElement(visit) {
-    const length = this.sizes.at(-1) ?? 1, step = this.steps.at(-1) ?? 0;
-    for (let place = 0; place < this.count; ) {
+    const length = this.sizes.at(-1) ?? 1,
+      step = this.steps.at(-1) ?? 0;
+    for (let place = 0; place < this.count;) {
       let offset = 0;
       for (let k = 0; k < this.sizes.length - 1; k++)
         offset += (Math.floor(place / this.inner[k]) % this.sizes[k]) * this.steps[k];

@@ -33,7 +33,11 @@ class Lanes {
     const { offsets, itemsize, live, invalid, owners } = this;
     for (let first = 0, i = 1; i <= offsets.length; i++) {
       const follows = offsets[i] === offsets[i - 1] + itemsize && live[i] === live[first];
-      if (follows && (!invalid || invalid[i] === invalid[first]) && (!owners || owners[i] === owners[first]))
+      if (
+        follows &&
+        (!invalid || invalid[i] === invalid[first]) &&
+        (!owners || owners[i] === owners[first])
+      )
         continue;
       visit(this.ownerOf(first), offsets[first], (i - first) * itemsize, this.state(first));
       first = i;
@@ -42,34 +46,44 @@ class Lanes {
 
   // Those that hold a byte of the element at `offset`.
   at(tensor, offset) {
-    const found = [], first = offset * tensor.itemsize;
+    const found = [],
+      first = offset * tensor.itemsize;
     for (let lane = 0; lane < this.offsets.length; lane++) {
       const at = this.offsets[lane];
-      if (at < first + tensor.itemsize && at + this.itemsize > first && this.ownerOf(lane) === tensor.number)
+      if (
+        at < first + tensor.itemsize &&
+        at + this.itemsize > first &&
+        this.ownerOf(lane) === tensor.number
+      )
         found.push(lane);
     }
     return found;
   }
 }
 
-const ownersOf = (access) => (access.owners ? [...new Set(access.owners.integers())] : [access.owner]);
+const ownersOf = (access) =>
+  access.owners ? [...new Set(access.owners.integers())] : [access.owner];
 
 // As `Access` in records.py has them.
 function accessCost(launch, lanes) {
   const byOwner = new Map();
-  let live = 0, useful = 0, sectors = 0;
+  let live = 0,
+    useful = 0,
+    sectors = 0;
   const invalid = new Map();
   lanes.offsets.forEach((offset, lane) => {
     if (!lanes.live[lane]) return;
     live++;
-    const owner = lanes.ownerOf(lane), reason = INVALID_REASONS[lanes.invalid?.[lane] ?? 0];
+    const owner = lanes.ownerOf(lane),
+      reason = INVALID_REASONS[lanes.invalid?.[lane] ?? 0];
     if (reason) invalid.set(reason, (invalid.get(reason) ?? 0) + 1);
     if (!byOwner.has(owner)) byOwner.set(owner, []);
     byOwner.get(owner).push(offset);
   });
   for (const [owner, offsets] of byOwner) {
     const start = launch.byNumber.get(owner)?.storage_offset_bytes ?? 0;
-    let previous = null, counted = -Infinity;
+    let previous = null,
+      counted = -Infinity;
     for (const offset of Float64Array.from(offsets).sort()) {
       if (offset === previous) continue;
       previous = offset;
@@ -99,7 +113,9 @@ function addLanes(runs, tensor, lanes, restate = (state) => state) {
 // By the number of each view of the same storage, what its byte offsets need to be those of `tensor`.
 function shiftsTo(launch, tensor) {
   const views = launch.tensors.filter((view) => view.storage === tensor.storage);
-  return new Map(views.map((v) => [v.number, v.storage_offset_bytes - tensor.storage_offset_bytes]));
+  return new Map(
+    views.map((v) => [v.number, v.storage_offset_bytes - tensor.storage_offset_bytes]),
+  );
 }
 
 const COVERAGE = [
@@ -111,10 +127,12 @@ const COVERAGE = [
 
 // How often the whole launch stored to each element. Null if nothing writes to the tensor.
 function coverage(launch, tensor) {
-  const { layout, itemsize } = tensor, shifts = shiftsTo(launch, tensor);
+  const { layout, itemsize } = tensor,
+    shifts = shiftsTo(launch, tensor);
   const extent = layout.sizes.reduce((sum, size, k) => sum + (size - 1) * layout.steps[k], 1);
   const fits = Math.max(extent, layout.count) <= MAX_COVERAGE_ELEMENTS;
-  let counts = null, isOutput = false; // each count has a flag for atomics as its top bit
+  let counts = null,
+    isOutput = false; // each count has a flag for atomics as its top bit
   for (const log of launch.logs)
     launch.walk(log, (op, step, access) => {
       if (!access || op.kind === "load" || !(access.owners || shifts.has(access.owner))) return;
@@ -132,9 +150,12 @@ function coverage(launch, tensor) {
     });
   if (!isOutput) return null;
   if (!fits) return { tooLarge: true };
-  const stateOf = (n) => ((n & 127) > 1 ? State.invalid : n & 128 ? State.atomic : n ? State.once : State.never);
-  const runs = new Runs(), totals = STATES.map(() => 0);
-  let first = 0, current = 0;
+  const stateOf = (n) =>
+    (n & 127) > 1 ? State.invalid : n & 128 ? State.atomic : n ? State.once : State.never;
+  const runs = new Runs(),
+    totals = STATES.map(() => 0);
+  let first = 0,
+    current = 0;
   const close = (end) => {
     layout.addInOrder(runs, first, end - first, current);
     totals[current] += end - first;
@@ -151,15 +172,19 @@ function coverage(launch, tensor) {
 
 // For each program and op whose live lanes reach an element: its first step, and how many there are.
 function touchesOf(launch, tensor, offset) {
-  const shifts = shiftsTo(launch, tensor), found = [];
-  const begin = offset * tensor.itemsize, end = begin + tensor.itemsize;
+  const shifts = shiftsTo(launch, tensor),
+    found = [];
+  const begin = offset * tensor.itemsize,
+    end = begin + tensor.itemsize;
   for (const log of launch.logs) {
     const byOp = new Map();
     launch.walk(log, (op, step, access) => {
       if (!access) return;
       if (!access.owners) {
-        const [low, high] = access.pointers.bounds(), shift = shifts.get(access.owner);
-        if (shift === undefined || low + shift >= end || high + shift + op.itemsize <= begin) return;
+        const [low, high] = access.pointers.bounds(),
+          shift = shifts.get(access.owner);
+        if (shift === undefined || low + shift >= end || high + shift + op.itemsize <= begin)
+          return;
       }
       let hit = false;
       new Lanes(access).eachRun((owner, at, bytes, state) => {

@@ -16,7 +16,8 @@ class SourcePanel {
   showFunctions(places) {
     const { sources, report } = this.app.trace;
     this.lines.clear();
-    const blocks = [], missing = new Set();
+    const blocks = [],
+      missing = new Set();
     for (const [file, line] of places) {
       const known = Object.hasOwn(sources, file) ? sources[file] : {};
       if (!(line in known)) missing.add(file);
@@ -25,21 +26,30 @@ class SourcePanel {
       while (first - 1 in known) first--;
       const texts = [];
       while (first + texts.length in known) texts.push(known[first + texts.length]);
-      const rows = syntaxClasses(texts).map((classes, i) => this.makeLine(file, first + i, texts[i], classes));
+      const rows = syntaxClasses(texts).map((classes, i) =>
+        this.makeLine(file, first + i, texts[i], classes),
+      );
       blocks.push(el("div", el("h3", { title: file }, placeText(file, first)), rows));
     }
     for (const { frames } of this.app.launch?.ops ?? [])
       for (const frame of frames) this.lines.get(lineKey(...frame))?.node.classList.add("runs");
     for (const { file, line, severity } of report.findings)
       this.lines.get(lineKey(file, line))?.node.classList.add(`has-${severity}`);
-    fill(byId("source"), blocks, [...missing].map((file) => el("p.empty", `The source of ${file} could not be read.`)));
+    fill(
+      byId("source"),
+      blocks,
+      [...missing].map((file) => el("p.empty", `The source of ${file} could not be read.`)),
+    );
   }
 
   makeLine(file, line, text, classes) {
     const code = el("span", colouredLine(text, classes));
     const onclick = () => getSelection().isCollapsed && this.app.goToLine(file, line);
     const node = el("div.line", { onclick }, el("i", line), code);
-    this.lines.set(lineKey(file, line), { node, mark: (span) => fill(code, colouredLine(text, classes, span)) });
+    this.lines.set(lineKey(file, line), {
+      node,
+      mark: (span) => fill(code, colouredLine(text, classes, span)),
+    });
     return node;
   }
 
@@ -49,11 +59,15 @@ class SourcePanel {
   }
 
   update() {
-    const { app } = this, { record, finding } = app;
+    const { app } = this,
+      { record, finding } = app;
     const unlinked = finding && !finding.links.length && app.atFindingsLine;
-    const [here, ...callers] = unlinked ? [[finding.file, finding.line]] : (record?.op.frames ?? []);
+    const [here, ...callers] = unlinked
+      ? [[finding.file, finding.line]]
+      : (record?.op.frames ?? []);
     if (unlinked && !this.lines.has(lineKey(...here))) this.showLaunch([here]);
-    for (const line of this.painted) line.mark(), line.node.classList.remove("current", "caller", "rival");
+    for (const line of this.painted)
+      (line.mark(), line.node.classList.remove("current", "caller", "rival"));
     const paint = (frame, name, span) => {
       const line = frame && this.lines.get(lineKey(...frame));
       line?.node.classList.add(name);
@@ -76,22 +90,25 @@ class GridPanel {
     const input = byId("program");
     input.onfocus = () => input.select();
     input.onkeydown = (event) => {
-      if (event.key === "Escape") input.blur(), this.update();
+      if (event.key === "Escape") (input.blur(), this.update());
       if (event.key !== "Enter") return;
       const numbers = (input.value.match(/-?\d+/g) ?? []).map(Number);
       const id = numbers.length === 1 ? numbers[0] : app.launch.idAt(numbers);
       input.ariaInvalid = !app.launch.traced.has(id);
-      if (app.launch.traced.has(id)) input.blur(), app.goToProgram(id);
+      if (app.launch.traced.has(id)) (input.blur(), app.goToProgram(id));
     };
   }
 
   showLaunch() {
-    const { app } = this, { launch } = app;
+    const { app } = this,
+      { launch } = app;
     const shape = [...launch.grid].reverse();
     const describe = ({ offset, inside }) =>
       inside && [
         `program ${launch.programText(offset)}`,
-        launch.traced.has(offset) ? plural(launch.traced.get(offset).steps, "op") : "ran, but was not traced",
+        launch.traced.has(offset)
+          ? plural(launch.traced.get(offset).steps, "op")
+          : "ran, but was not traced",
         ...app.findingsOf(offset).map((finding) => el(`span.${finding.severity}`, finding.kind)),
       ];
     const pick = ({ offset, inside }) => inside && this.pickNear(offset);
@@ -104,7 +121,9 @@ class GridPanel {
   pickNear(id) {
     const { traced } = this.app.launch;
     if (!traced.has(id) && this.plot.measure().scale >= 7) return;
-    const nearest = [...traced.keys()].reduce((a, b) => (Math.abs(b - id) < Math.abs(a - id) ? b : a));
+    const nearest = [...traced.keys()].reduce((a, b) =>
+      Math.abs(b - id) < Math.abs(a - id) ? b : a,
+    );
     this.app.goToProgram(nearest);
   }
 
@@ -115,19 +134,32 @@ class GridPanel {
   }
 
   update() {
-    const { app } = this, { launch } = app;
+    const { app } = this,
+      { launch } = app;
     const guilty = app.launchLinks().map((link) => link.program);
     const touching = app.picked?.touches.map(({ log }) => log.id) ?? [];
     const current = this.runsOf([app.program], State.live);
-    const marks = app.picked ? this.runsOf(touching, State.rival) : this.runsOf(guilty, State.invalid);
+    const marks = app.picked
+      ? this.runsOf(touching, State.rival)
+      : this.runsOf(guilty, State.invalid);
     const label = ({ offset, inside }) => inside && String(offset);
     this.plot.show({ layers: [this.traced, current, marks], outlines: [current.box], label });
-    Object.assign(byId("program"), { value: launch.coordinates(app.program).join(", "), ariaInvalid: false });
+    Object.assign(byId("program"), {
+      value: launch.coordinates(app.program).join(", "),
+      ariaInvalid: false,
+    });
     const { size } = launch.traced;
     fill(
       byId("grid-legend"),
-      legendKey(State.seen, size === launch.total ? `all ${grouped(size)} traced` : `${grouped(size)} of ${grouped(launch.total)} traced`),
-      app.picked ? legendKey(State.rival, "touches it") : guilty.length > 0 && legendKey(State.invalid, "finding"),
+      legendKey(
+        State.seen,
+        size === launch.total
+          ? `all ${grouped(size)} traced`
+          : `${grouped(size)} of ${grouped(launch.total)} traced`,
+      ),
+      app.picked
+        ? legendKey(State.rival, "touches it")
+        : guilty.length > 0 && legendKey(State.invalid, "finding"),
     );
   }
 }
@@ -145,8 +177,10 @@ class StepsPanel {
   }
 
   update() {
-    const { app, node } = this, { listed } = app;
-    const row = listed.indexOf(app.step), most = Math.floor(MAX_LIST_PX / STEP_PX);
+    const { app, node } = this,
+      { listed } = app;
+    const row = listed.indexOf(app.step),
+      most = Math.floor(MAX_LIST_PX / STEP_PX);
     this.base = clamp(row - (most >> 1), 0, Math.max(listed.length - most, 0));
     node.firstChild.style.height = `${Math.min(listed.length, most) * STEP_PX}px`;
     reveal(node, (row - this.base) * STEP_PX, STEP_PX, STEP_PX);
@@ -159,20 +193,42 @@ class StepsPanel {
 
   drawRows() {
     const { app, node } = this;
-    const first = Math.floor(node.scrollTop / STEP_PX), count = Math.ceil(node.clientHeight / STEP_PX) + 1;
+    const first = Math.floor(node.scrollTop / STEP_PX),
+      count = Math.ceil(node.clientHeight / STEP_PX) + 1;
     const steps = app.listed.slice(this.base + first, this.base + first + count);
-    const blamed = new Set(app.launchLinks().filter((link) => link.program === app.program).map((link) => link.step));
-    fill(node.firstChild, steps.map((step, i) => this.row(step, first + i, blamed.has(step))));
+    const blamed = new Set(
+      app
+        .launchLinks()
+        .filter((link) => link.program === app.program)
+        .map((link) => link.step),
+    );
+    fill(
+      node.firstChild,
+      steps.map((step, i) => this.row(step, first + i, blamed.has(step))),
+    );
   }
 
   row(step, place, blamed) {
-    const { app } = this, record = app.records[step], { op, access } = record;
+    const { app } = this,
+      record = app.records[step],
+      { op, access } = record;
     if (access) record.partial ??= op.masked && access.mask.mask().includes(0);
-    const state = blamed || access?.invalid ? "invalid" : !access ? null : record.partial ? "masked" : "live";
-    const title = { invalid: "a finding, or invalid lanes", masked: "some lanes are masked", live: "all lanes are live" }[state] ?? "";
+    const state =
+      blamed || access?.invalid ? "invalid" : !access ? null : record.partial ? "masked" : "live";
+    const title =
+      {
+        invalid: "a finding, or invalid lanes",
+        masked: "some lanes are masked",
+        live: "all lanes are live",
+      }[state] ?? "";
     return el(
       `div.step.${op.kind === "loop" ? "loop" : isMain(op) ? "main" : ""}`,
-      { role: "option", ariaSelected: step === app.step, style: `top: ${place * STEP_PX}px`, onclick: () => app.go({ step }) },
+      {
+        role: "option",
+        ariaSelected: step === app.step,
+        style: `top: ${place * STEP_PX}px`,
+        onclick: () => app.go({ step }),
+      },
       el("i", op.frames[0][1]),
       el("b", { style: `margin-left: ${op.depth * 12}px` }, op.name),
       el("span", opSummary(app.launch, record)),
@@ -192,7 +248,8 @@ function showFindings(app) {
     return el("button", { onclick, ariaPressed: here }, "program ", el("code", text), ` ${label}`);
   };
   const item = (finding) => {
-    const open = finding === app.finding, choose = () => !open && app.goToFinding(finding);
+    const open = finding === app.finding,
+      choose = () => !open && app.goToFinding(finding);
     const onkeydown = (event) => event.key === "Enter" && choose();
     return el(
       `div.finding.${open ? "open" : ""}.${finding.severity === "error" ? "" : "mild"}`,
@@ -200,8 +257,16 @@ function showFindings(app) {
       el(`b.${finding.severity}`, `${finding.severity}[${finding.kind}]`),
       prose(finding.message),
       el("small", placeText(finding.file, finding.line)),
-      open && el("ul", finding.notes.map((note) => el("li", prose(note)))),
-      open && el("div.links", finding.links.map((each) => link(finding, each))),
+      open &&
+        el(
+          "ul",
+          finding.notes.map((note) => el("li", prose(note))),
+        ),
+      open &&
+        el(
+          "div.links",
+          finding.links.map((each) => link(finding, each)),
+        ),
       open && !finding.links.length && el("small", "No traced program goes with this finding."),
     );
   };

@@ -1,6 +1,7 @@
 // A canvas that shows the cells of a layout, at any zoom. Its cost follows pixels and runs.
 
-const MAX_CELL_PX = 72, FIT_CELL_PX = 34;
+const MAX_CELL_PX = 72,
+  FIT_CELL_PX = 34;
 const palette = { pixels: [], heat: [] };
 const plots = new Map(); // by element
 const resizes = new ResizeObserver((entries) => {
@@ -15,7 +16,9 @@ function readPalette() {
   const [low, zero, high] = ["low", "zero", "high"].map(rgb);
   palette.pixels = STATES.map((name) => pixel(rgb(name)));
   palette.heat = Array.from({ length: 129 }, (_, i) =>
-    pixel(zero.map((c, k) => Math.round(c + (((i < 64 ? low : high)[k] - c) * Math.abs(i - 64)) / 64))),
+    pixel(
+      zero.map((c, k) => Math.round(c + (((i < 64 ? low : high)[k] - c) * Math.abs(i - 64)) / 64)),
+    ),
   );
   for (const name of ["panel", "text", "faint", "mono"]) palette[name] = css(name);
   for (const plot of plots.values()) plot.draw();
@@ -23,12 +26,13 @@ function readPalette() {
 
 function dropDetachedPlots() {
   for (const node of plots.keys())
-    if (!node.isConnected) plots.delete(node), resizes.unobserve(node);
+    if (!node.isConnected) (plots.delete(node), resizes.unobserve(node));
 }
 
 // Colours for `values`, which are indexed by offset. Zero is neutral if both signs occur.
 function heatOf(values, dtype) {
-  let low = Infinity, high = -Infinity;
+  let low = Infinity,
+    high = -Infinity;
   for (const lane of values) {
     const value = Number(lane);
     if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
@@ -72,15 +76,20 @@ class Plot {
   // A very thin tensor is stretched, until zooming makes its cells square.
   measure() {
     const { left, top } = this.gutter;
-    const width = this.node.clientWidth - left - 8, height = this.node.clientHeight - top - 4;
+    const width = this.node.clientWidth - left - 8,
+      height = this.node.clientHeight - top - 4;
     const box = union(this.layout.box, this.scene.box);
-    const rows = Math.max(box[2] - box[0], 1), columns = box[3] - box[1];
+    const rows = Math.max(box[2] - box[0], 1),
+      columns = box[3] - box[1];
     const fit = Math.min(width / columns, height / rows, FIT_CELL_PX);
     const scale = Math.max(this.zoom?.scale ?? 0, fit);
     const axis = (start, room, first, count, middle) => {
       const step = Math.max(scale, Math.min(Math.min(room, 96) / count, 14));
       const half = room / step / 2;
-      middle = count * step <= room + 1 ? first + count / 2 : clamp(middle, first + half, first + count - half);
+      middle =
+        count * step <= room + 1
+          ? first + count / 2
+          : clamp(middle, first + half, first + count - half);
       return { step, middle, start, room, zero: Math.round(start + room / 2 - middle * step) };
     };
     const x = axis(left, width, box[1], columns, this.zoom?.column);
@@ -90,7 +99,9 @@ class Plot {
 
   zoomBy(factor, event) {
     const { x, y, scale, fit } = this.measure();
-    const [px, py] = event ? [event.offsetX, event.offsetY] : [x, y].map((a) => a.start + a.room / 2);
+    const [px, py] = event
+      ? [event.offsetX, event.offsetY]
+      : [x, y].map((a) => a.start + a.room / 2);
     const [column, row] = [(px - x.zero) / x.step, (py - y.zero) / y.step];
     if (scale * factor <= fit * 1.001) return this.fit();
     this.zoom = { scale: Math.min(scale * factor, MAX_CELL_PX), row, column };
@@ -132,7 +143,9 @@ class Plot {
       canvas.setPointerCapture(event.pointerId);
     };
     canvas.onpointermove = (event) => {
-      const [dx, dy] = drag ? [event.clientX - drag.from.clientX, event.clientY - drag.from.clientY] : [0, 0];
+      const [dx, dy] = drag
+        ? [event.clientX - drag.from.clientX, event.clientY - drag.from.clientY]
+        : [0, 0];
       if (drag && this.zoom && (drag.moved ||= Math.hypot(dx, dy) > 3)) {
         const { x, y, scale } = drag.view;
         this.zoom = { scale, column: x.middle - dx / x.step, row: y.middle - dy / y.step };
@@ -177,45 +190,60 @@ class Plot {
     pen.drawImage(flat, 0, 0);
     pen.font = `10px ${palette.mono}`;
     pen.textBaseline = "middle";
-    if (this.axes) this.drawAxes(pen, view);
+    pen.save();
     pen.beginPath();
     pen.rect(view.x.start - 3, view.y.start - 3, view.x.room + 9, view.y.room + 7);
     pen.clip();
     if (Math.min(view.x.step, view.y.step) >= 7) this.drawCells(pen, view, image);
     this.drawOutlines(pen, view);
+    pen.restore();
+    if (this.axes) this.drawAxes(pen, view);
   }
 
   paint({ x, y }, width, height) {
     const states = (this.states = new Uint8Array(width * height));
     const rectangle = (row, column, rows, columns, state) => {
-      const top = Math.floor(y.zero + row * y.step), left = Math.floor(x.zero + column * x.step);
+      const top = Math.floor(y.zero + row * y.step),
+        left = Math.floor(x.zero + column * x.step);
       const bottom = Math.max(Math.floor(y.zero + (row + rows) * y.step), top + 1);
       const right = Math.max(Math.floor(x.zero + (column + columns) * x.step), left + 1);
-      const from = Math.max(left, x.start), to = Math.min(right, x.start + x.room + 1);
-      for (let py = Math.max(top, y.start), end = Math.min(bottom, y.start + y.room + 1); py < end; py++)
+      const from = Math.max(left, x.start),
+        to = Math.min(right, x.start + x.room + 1);
+      for (
+        let py = Math.max(top, y.start), end = Math.min(bottom, y.start + y.room + 1);
+        py < end;
+        py++
+      )
         for (let at = py * width + from; at < py * width + to; at++)
           if (states[at] < state) states[at] = state;
     };
     const { layout, scene } = this;
     if (layout.wraps) {
-      const whole = Math.floor(layout.count / layout.columns), rest = layout.count % layout.columns;
+      const whole = Math.floor(layout.count / layout.columns),
+        rest = layout.count % layout.columns;
       if (whole) rectangle(0, 0, whole, layout.columns, State.cell);
       if (rest) rectangle(whole, 0, 1, rest, State.cell);
     } else
       for (let panel = 0; layout.count && panel < layout.panels; panel++)
         rectangle(...layout.panelCorner(panel), layout.rows, layout.columns, State.cell);
     for (const { items } of scene.layers ?? [])
-      for (let i = 0; i < items.length; i += 4) rectangle(items[i], items[i + 1], 1, items[i + 2], items[i + 3]);
+      for (let i = 0; i < items.length; i += 4)
+        rectangle(items[i], items[i + 1], 1, items[i + 2], items[i + 3]);
 
-    const image = new ImageData(width, height), pixels = new Uint32Array(image.data.buffer);
-    for (let at = 0; at < states.length; at++) if (states[at]) pixels[at] = palette.pixels[states[at]];
+    const image = new ImageData(width, height),
+      pixels = new Uint32Array(image.data.buffer);
+    for (let at = 0; at < states.length; at++)
+      if (states[at]) pixels[at] = palette.pixels[states[at]];
     for (let py = 0; scene.heat && py < height; py++) {
       const row = Math.ceil((py + 1 - y.zero) / y.step) - 1;
       for (let px = 0, last = null, colour = 0; px < width; px++) {
         if (states[py * width + px] !== State.cell) continue;
         const column = Math.ceil((px + 1 - x.zero) / x.step) - 1;
         if (column !== last) {
-          const cell = layout.at(Math.min(row, layout.box[2] - 1), Math.min(column, layout.box[3] - 1));
+          const cell = layout.at(
+            Math.min(row, layout.box[2] - 1),
+            Math.min(column, layout.box[3] - 1),
+          );
           colour = cell?.inside ? scene.heat.colour(Number(scene.heat.values[cell.offset])) : 0;
           last = column;
         }
@@ -228,27 +256,38 @@ class Plot {
   // The cells that show, from the first to one past the last.
   visible(axis, first, end) {
     const at = (pixel) => (pixel - axis.zero) / axis.step;
-    return [Math.max(Math.floor(at(axis.start)), first), Math.min(Math.ceil(at(axis.start + axis.room)), end)];
+    return [
+      Math.max(Math.floor(at(axis.start)), first),
+      Math.min(Math.ceil(at(axis.start + axis.room)), end),
+    ];
   }
 
   // Lines between the cells, crosses on invalid ones, and what they hold if there is room.
   drawCells(pen, { x, y, box }, image) {
-    const [top, bottom] = this.visible(y, box[0], box[2]), [left, right] = this.visible(x, box[1], box[3]);
+    const [top, bottom] = this.visible(y, box[0], box[2]),
+      [left, right] = this.visible(x, box[1], box[3]);
     const edge = (axis, cell) => Math.floor(axis.zero + cell * axis.step);
     pen.fillStyle = palette.panel;
     for (let row = top + 1; row < bottom; row++) pen.fillRect(x.start, edge(y, row), x.room + 1, 1);
-    for (let column = left + 1; column < right; column++) pen.fillRect(edge(x, column), y.start, 1, y.room + 1);
+    for (let column = left + 1; column < right; column++)
+      pen.fillRect(edge(x, column), y.start, 1, y.room + 1);
     pen.textAlign = "center";
     const { heat, label } = this.scene;
     for (let row = top; row < bottom; row++)
       for (let column = left; column < right; column++) {
-        const cx = x.zero + (column + 0.5) * x.step, cy = y.zero + (row + 0.5) * y.step;
+        const cx = x.zero + (column + 0.5) * x.step,
+          cy = y.zero + (row + 0.5) * y.step;
         const at = Math.floor(cy) * image.width + Math.floor(cx);
         if (cx < x.start || cx > x.start + x.room || !this.states[at]) continue;
         const cell = x.step >= 15 && y.step >= 12 && this.layout.at(row, column);
         const value = cell?.inside && heat ? heat.values[cell.offset] : undefined;
-        let text = value === undefined ? cell && label?.(cell) : valueText(value, heat.dtype, x.step > 56 ? 4 : 2);
-        if (text && text.length * 6.1 > x.step - 2) text = null;
+        const texts =
+          value === undefined
+            ? [cell && label?.(cell)]
+            : [4, 2, 1].map((n) => valueText(value, heat.dtype, n));
+        let text = texts.find(
+          (each, i) => each && each.length * 6.1 < x.step - (i ? 2 : heat ? 10 : 2),
+        );
         if (!text && this.states[at] === State.invalid) text = "×";
         if (!text) continue;
         const [r, g, b] = image.data.subarray(4 * at, 4 * at + 3);
@@ -259,7 +298,8 @@ class Plot {
 
   drawAxes(pen, { x, y, box }) {
     const { layout } = this;
-    const [top, bottom] = this.visible(y, box[0], box[2]), [left, right] = this.visible(x, box[1], box[3]);
+    const [top, bottom] = this.visible(y, box[0], box[2]),
+      [left, right] = this.visible(x, box[1], box[3]);
     pen.fillStyle = palette.faint;
     pen.textAlign = "left";
     if (layout.panels > 1) return this.drawPanelNames(pen, x, y);
@@ -272,10 +312,16 @@ class Plot {
     };
     const above = Math.max(y.zero + box[0] * y.step, y.start) - 7;
     const beside = Math.max(x.zero + box[1] * x.step, x.start) - 5;
-    ticks(x, left, right, 14 + 6 * String(right).length, (at, pixel) => pen.fillText(at, pixel, above));
+    ticks(x, left, right, 14 + 6 * String(right).length, (at, pixel) =>
+      pen.fillText(at, pixel, above),
+    );
     pen.textAlign = "right";
     ticks(y, top, bottom, 22, (at, pixel) =>
-      pen.fillText(layout.wraps ? at * layout.columns : at, beside, pixel + Math.max(y.step / 2, 4)),
+      pen.fillText(
+        layout.wraps ? at * layout.columns : at,
+        beside,
+        pixel + Math.max(y.step / 2, 4),
+      ),
     );
   }
 
@@ -284,7 +330,8 @@ class Plot {
     const room = (layout.pitchDown - layout.rows) * y.step;
     for (let panel = 0; panel < layout.panels; panel++) {
       const [row, column] = layout.panelCorner(panel);
-      const px = x.zero + column * x.step, py = y.zero + row * y.step;
+      const px = x.zero + column * x.step,
+        py = y.zero + row * y.step;
       if (py > y.start + y.room || (row && room < 10)) return;
       if (px < x.start - 1 || px > x.start + x.room || py < y.start - 1) continue;
       const name = shapeText(layout.at(row, column).index.slice(0, layout.dims.at(-2)));
@@ -296,8 +343,10 @@ class Plot {
   drawOutlines(pen, { x, y }) {
     const { focus, outlines = [] } = this.scene;
     const rectangle = ([top, left, bottom, right]) => [
-      Math.floor(x.zero + left * x.step), Math.floor(y.zero + top * y.step),
-      (right - left) * x.step, (bottom - top) * y.step,
+      Math.floor(x.zero + left * x.step),
+      Math.floor(y.zero + top * y.step),
+      (right - left) * x.step,
+      (bottom - top) * y.step,
     ];
     const tiny = focus && Math.min(...rectangle(focus).slice(2)) < 3;
     pen.strokeStyle = palette.text;
@@ -305,7 +354,12 @@ class Plot {
       const [left, top, width, height] = rectangle(box);
       const pad = Math.min(width, height) < 3 ? 3 : 0;
       pen.lineWidth = box === focus ? 1 : 1.5;
-      pen.strokeRect(left - pad + 0.5, top - pad + 0.5, Math.ceil(width) + 2 * pad, Math.ceil(height) + 2 * pad);
+      pen.strokeRect(
+        left - pad + 0.5,
+        top - pad + 0.5,
+        Math.ceil(width) + 2 * pad,
+        Math.ceil(height) + 2 * pad,
+      );
     }
   }
 }

@@ -11,12 +11,21 @@ class Card {
       describe: (cell) => this.describe(cell),
       pick: (cell) => app.pickElement(tensor, cell),
     });
-    const button = (text, title, onclick) => el("button", { title, ariaLabel: title, onclick }, text);
-    const strides = tensor.layout.dense && !tensor.strides.includes(0) ? "" : ` strides (${tensor.strides.join(", ")})`;
+    const button = (text, title, onclick) =>
+      el("button", { title, ariaLabel: title, onclick }, text);
+    const strides =
+      tensor.layout.dense && !tensor.strides.includes(0)
+        ? ""
+        : `strides (${tensor.strides.join(", ")})`;
     this.footer = el("footer");
     this.node = el(
       "div.card",
-      el("h3", tensor.name, el("small", typeText(tensor.dtype, tensor.shape) + strides)),
+      el(
+        "h3",
+        tensor.name,
+        el("small", typeText(tensor.dtype, tensor.shape)),
+        el("small", strides),
+      ),
       this.plot.node,
       this.footer,
       el(
@@ -24,7 +33,9 @@ class Card {
         button("−", "Zoom out", () => this.plot.zoomBy(0.5)),
         button("+", "Zoom in", () => this.plot.zoomBy(2)),
         button("Fit", "Fit the tensor", () => this.plot.fit()),
-        button("⤢", "Show only this tensor, or all again", () => this.node.classList.toggle("large")),
+        button("⤢", "Show only this tensor, or all again", () =>
+          this.node.classList.toggle("large"),
+        ),
       ),
     );
     this.node.dataset.tensor = tensor.name;
@@ -34,14 +45,16 @@ class Card {
   footprint() {
     const { records } = this.app;
     if (this.footprintOf === records) return this.known;
-    const runs = new Runs(), room = new Runs();
+    const runs = new Runs(),
+      room = new Runs();
     let lanesLeft = MAX_FOOTPRINT_LANES;
     for (const { access, op } of records) {
       if (!access || !ownersOf(access).includes(this.tensor.number)) continue;
       if ((lanesLeft -= product(op.shape) + 64) < 0) break;
       const lanes = new Lanes(access);
       addLanes(runs, this.tensor, lanes, (state) => (state === State.masked ? 0 : State.seen));
-      if (op.masked) addLanes(room, this.tensor, lanes, (state) => (state === State.masked ? state : 0));
+      if (op.masked)
+        addLanes(room, this.tensor, lanes, (state) => (state === State.masked ? state : 0));
       room.items.length = 0;
     }
     this.footprintOf = records;
@@ -67,16 +80,23 @@ class Card {
 
   accessScene() {
     const { app, tensor } = this;
-    const footprint = this.footprint(), runs = new Runs(), rivals = new Runs(), clashes = new Runs();
-    const own = this.mine(app.shown), others = this.mine(app.rivals);
+    const footprint = this.footprint(),
+      runs = new Runs(),
+      rivals = new Runs(),
+      clashes = new Runs();
+    const own = this.mine(app.shown),
+      others = this.mine(app.rivals);
     let missed = 0;
     for (const { lanes } of own) missed += addLanes(runs, tensor, lanes);
-    for (const { lanes } of others) addLanes(rivals, tensor, lanes, (s) => (s === State.masked ? 0 : State.rival));
+    for (const { lanes } of others)
+      addLanes(rivals, tensor, lanes, (s) => (s === State.masked ? 0 : State.rival));
     if (others.length && own.length) addClashes(clashes, runs, rivals);
     const box = union(footprint.box, runs.box, rivals.box);
     const focus = runs.box && union(runs.box, rivals.box);
     const layers = [footprint.runs, runs, rivals, clashes];
-    const roles = own.map(({ role, record }) => role ?? `${record.op.name}, line ${record.op.frames[0][1]}`);
+    const roles = own.map(
+      ({ role, record }) => role ?? `${record.op.name}, line ${record.op.frames[0][1]}`,
+    );
     const caption = [
       el("span", roles.join("; ") || (footprint.runs.box ? "" : "not touched by this program")),
       others.map(({ title }) => legendKey(State.rival, title)),
@@ -89,8 +109,10 @@ class Card {
   coverageScene() {
     const { launch } = this.app;
     if (this.coverage === undefined) this.coverage = coverage(launch, this.tensor);
-    if (!this.coverage) return [{}, launch.hasAllWrites ? "not written" : "not written by the traced programs"];
-    if (this.coverage.tooLarge) return [{}, `coverage is limited to ${grouped(MAX_COVERAGE_ELEMENTS)} elements`];
+    if (!this.coverage)
+      return [{}, launch.hasAllWrites ? "not written" : "not written by the traced programs"];
+    if (this.coverage.tooLarge)
+      return [{}, `coverage is limited to ${grouped(MAX_COVERAGE_ELEMENTS)} elements`];
     const { runs, totals } = this.coverage;
     const keys = COVERAGE.filter(([state]) => totals[state]).map(([state, label]) =>
       legendKey(state, `${grouped(totals[state])} ${label}`),
@@ -100,24 +122,41 @@ class Card {
   }
 
   valuesScene() {
-    const { launch } = this.app, { tensor } = this;
-    const when = tensor.after ? "after" : "before", values = launch.contents(tensor, when);
+    const { launch } = this.app,
+      { tensor } = this;
+    const when = tensor.after ? "after" : "before",
+      values = launch.contents(tensor, when);
     if (!values) return [{}, "not recorded: it is unused, or too large"];
     this.heat ??= heatOf(values, tensor.dtype);
-    const range = [this.heat.low, this.heat.high].map((value) => valueText(value, "float", 4)).join(" to ");
-    return [{ heat: this.heat }, `${when} the launch${this.heat.low <= this.heat.high ? `: ${range}` : ""}`];
+    const range = [this.heat.low, this.heat.high]
+      .map((value) => valueText(value, "float", 4))
+      .join(" to ");
+    return [
+      { heat: this.heat },
+      `${when} the launch${this.heat.low <= this.heat.high ? `: ${range}` : ""}`,
+    ];
   }
 
   describe({ index, offset, inside }) {
-    const { app, tensor } = this, { launch } = app;
-    const lines = [elementText(tensor, index, offset, inside), el("span.faint", `offset ${offset}`)];
-    let valued = false, touched = false;
-    for (const { record, lanes, title } of app.mode === "access" ? this.mine([...app.shown, ...app.rivals]) : []) {
-      const found = lanes.at(tensor, offset), lane = found.find((i) => lanes.live[i]) ?? found[0];
+    const { app, tensor } = this,
+      { launch } = app;
+    const lines = [
+      elementText(tensor, index, offset, inside),
+      el("span.faint", `offset ${offset}`),
+    ];
+    let valued = false,
+      touched = false;
+    for (const { record, lanes, title } of app.mode === "access"
+      ? this.mine([...app.shown, ...app.rivals])
+      : []) {
+      const found = lanes.at(tensor, offset),
+        lane = found.find((i) => lanes.live[i]) ?? found[0];
       if (lane === undefined) continue;
       touched = true;
       const more = found.length > 1 ? ` and ${found.length - 1} more` : "";
-      const place = record.op.shape.length ? `, lane ${shapeText(laneIndex(record.op.shape, lane))}${more}` : "";
+      const place = record.op.shape.length
+        ? `, lane ${shapeText(laneIndex(record.op.shape, lane))}${more}`
+        : "";
       lines.push(`${title ?? record.op.name}${place}: ${lanes.stateText(lane)}`);
       const values = lanes.live[lane] ? laneValues(app, record, lane) : [];
       valued ||= values.length > 0;
@@ -125,8 +164,11 @@ class Card {
     }
     if (!inside) return touched ? lines : null;
     if (app.mode === "coverage" && this.coverage?.counts) {
-      const count = this.coverage.counts[offset], stores = count & 127;
-      lines.push(`${plural(stores, "store")}${stores === 127 ? " or more" : ""}${count & 128 ? ", and atomics" : ""}`);
+      const count = this.coverage.counts[offset],
+        stores = count & 127;
+      lines.push(
+        `${plural(stores, "store")}${stores === 127 ? " or more" : ""}${count & 128 ? ", and atomics" : ""}`,
+      );
     }
     for (const when of ["before", "after"]) {
       const value = launch.contents(tensor, when)?.[offset];
@@ -139,7 +181,8 @@ class Card {
   }
 }
 
-const laneIndex = (shape, lane) => rowMajor(shape).map((step, d) => Math.floor(lane / step) % shape[d]);
+const laneIndex = (shape, lane) =>
+  rowMajor(shape).map((step, d) => Math.floor(lane / step) % shape[d]);
 
 function elementText(tensor, index, offset, inside) {
   if (!inside) return `outside ${tensor.name}`;
@@ -148,7 +191,11 @@ function elementText(tensor, index, offset, inside) {
 }
 
 function laneValues(app, record, lane) {
-  const labels = { load: { result: "loaded" }, store: { stored: "stored" }, atomic: { result: "found", stored: "given" } };
+  const labels = {
+    load: { result: "loaded" },
+    store: { stored: "stored" },
+    atomic: { result: "found", stored: "given" },
+  };
   return Object.entries(labels[record.op.kind]).flatMap(([role, label]) => {
     const values = app.values(record, role);
     return values ? [`${label}: ${valueText(values.lanes[lane], values.dtype)}`] : [];
@@ -166,7 +213,8 @@ function addClashes(clashes, own, rivals) {
   for (let i = 0; i < own.items.length; i += 4) {
     const [row, column, length, state] = own.items.slice(i, i + 4);
     for (const [left, right] of (state !== State.masked && byRow.get(row)) || []) {
-      const from = Math.max(left, column), to = Math.min(right, column + length);
+      const from = Math.max(left, column),
+        to = Math.min(right, column + length);
       if (from < to) clashes.add(row, from, to - from, State.invalid);
     }
   }
@@ -187,7 +235,12 @@ class TensorsPanel {
       const touched = new Set(records.flatMap(({ access }) => (access ? ownersOf(access) : [])));
       tensors = tensors.filter((tensor) => touched.has(tensor.number));
     }
-    if (tensors.length && tensors.length === this.cards.length && this.cards.every((c, i) => c.tensor === tensors[i])) return;
+    if (
+      tensors.length &&
+      tensors.length === this.cards.length &&
+      this.cards.every((c, i) => c.tensor === tensors[i])
+    )
+      return;
     this.cards = tensors.map((tensor) => new Card(this.app, tensor));
     const hidden = launch.tensors.length - tensors.length;
     fill(
@@ -207,13 +260,23 @@ class TensorsPanel {
     }
     const keys = {
       access: [
-        [State.live, "live"], [State.masked, "masked"],
-        [State.invalid, app.rivals.length ? "both sides" : "invalid"], [State.seen, "other steps"],
+        [State.live, "live"],
+        [State.masked, "masked"],
+        [State.invalid, app.rivals.length ? "both sides" : "invalid"],
+        [State.seen, "other steps"],
       ],
-      coverage: [[State.once, "once"], [State.never, "never"], [State.invalid, "twice"], [State.atomic, "atomic"]],
+      coverage: [
+        [State.once, "once"],
+        [State.never, "never"],
+        [State.invalid, "twice"],
+        [State.atomic, "atomic"],
+      ],
       values: [[State.invalid, "NaN or infinite"]],
     };
-    fill(byId("legend"), keys[app.mode].map((key) => legendKey(...key)));
+    fill(
+      byId("legend"),
+      keys[app.mode].map((key) => legendKey(...key)),
+    );
     const active = this.active()?.node;
     if (active) reveal(byId("tensors"), active.offsetTop, active.offsetHeight, 8);
     this.showTouches();
@@ -224,12 +287,17 @@ class TensorsPanel {
   }
 
   showTouches() {
-    const { app } = this, { picked, launch } = app, node = byId("touches");
+    const { app } = this,
+      { picked, launch } = app,
+      node = byId("touches");
     node.hidden = !picked;
     if (!picked) return;
     const { tensor, cell, touches } = picked;
     const programs = new Set(touches.map(({ log }) => log.id)).size;
-    const caveat = launch.hasAllWrites ? "loads are known only of traced programs" : "counting only what was traced";
+    const noun = launch.complete ? "program" : "recorded program";
+    const caveat = launch.hasAllWrites
+      ? "loads are known only of traced programs"
+      : "counting only what was traced";
     const links = touches.slice(0, MAX_TOUCH_LINKS).map(({ log, op, step, times }) =>
       el(
         "button",
@@ -247,13 +315,22 @@ class TensorsPanel {
       node,
       el(
         "h2",
-        el("code", cell.inside ? elementText(tensor, cell.index, cell.offset, true) : `${tensor.name} + ${cell.offset}`),
-        programs ? `is touched by ${plural(programs, "program")}` : "is touched by no program",
+        el(
+          "code",
+          cell.inside
+            ? elementText(tensor, cell.index, cell.offset, true)
+            : `${tensor.name} + ${cell.offset}`,
+        ),
+        `is touched by ${programs ? plural(programs, noun) : `no ${noun}`}`,
         !launch.complete && el("small.warning", caveat),
         el("button", { onclick: () => app.pickElement(null) }, "Close"),
       ),
       links.length > 0 &&
-        el("div.links.scroll", links, touches.length > links.length && `and ${grouped(touches.length - links.length)} more`),
+        el(
+          "div.links.scroll",
+          links,
+          touches.length > links.length && `and ${grouped(touches.length - links.length)} more`,
+        ),
     );
   }
 }

@@ -13,7 +13,7 @@ function el(selector, ...rest) {
 
 function fill(node, ...children) {
   node.replaceChildren();
-  for (const child of children.flat(2)) if (child || child === 0) node.append(child);
+  for (const child of children.flat(2)) if (child) node.append(child);
   return node;
 }
 
@@ -99,7 +99,10 @@ function showTip(event, lines) {
   const tip = byId("tip");
   tip.hidden = !lines;
   if (!lines) return;
-  fill(tip, lines.filter(Boolean).map((line) => el("div", line)));
+  fill(
+    tip,
+    lines.filter(Boolean).map((line) => el("div", line)),
+  );
   const past = (at, size, room) => (at + 14 + size > room ? Math.max(at - 10 - size, 0) : at + 14);
   tip.style.left = tip.style.top = 0;
   const { offsetWidth, offsetHeight } = tip;

@@ -1,0 +1,69 @@
+import pytest
+
+KERNELS = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tile_of(pointer, rows, columns, height, width):
+    inside = (rows[:, None] < height) & (columns[None, :] < width)
+    return tl.load(pointer + rows[:, None] * width + columns[None, :], inside, 0.0)
+
+
+@triton.jit
+def matmul(a, b, out, M, N, K, BLOCK: tl.constexpr):
+    rows = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(0, K, BLOCK):
+        k = start + tl.arange(0, BLOCK)
+        left = tile_of(a, rows, k, M, K)
+        right = tl.load(b + k[:, None] * N + columns[None, :], columns[None, :] < N, 0.0)
+        total = tl.dot(left, right, total)
+    inside = (rows[:, None] < M) & (columns[None, :] < N)
+    tl.store(out + rows[:, None] * N + columns[None, :], total, inside)
+
+
+@triton.jit
+def shift(x, out, n, step, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * step + tl.arange(0, BLOCK)
+    row = tl.load(x + i, i < n, 0.0)
+    tl.store(out + i, row - tl.max(row, 0), i < n)
+
+
+def run_matmul(k):
+    "Reads past the end of `b` on line 20, unless 16 divides `k`."
+    a = torch.arange(24.0 * k, device="cuda").view(24, k) % 7
+    b = torch.arange(k * 40.0, device="cuda").view(k, 40) % 5
+    out = torch.empty(24, 40, device="cuda")
+    matmul[3, 2](a, b, out, 24, 40, k, BLOCK=16)
+    return a, b, out
+
+
+def run_shift(programs, step=16, n=None):
+    "Programs race on line 30 if `step` is below 16."
+    n = n or programs * 16 - 3
+    x = torch.arange(float(n), device="cuda")
+    out = torch.zeros_like(x)
+    shift[(programs,)](x, out, n, step, BLOCK=16)
+    return out
+"""
+
+
+@pytest.fixture(scope="session")
+def kernels_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trace") / "traced_kernels.py"
+    path.write_text(KERNELS)
+    return path
+
+
+@pytest.fixture(scope="session")
+def kernels(gpu, kernels_file):
+    import importlib.util
+
+    spec = importlib.util.spec_from_file_location(kernels_file.stem, kernels_file)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
