@@ -12,20 +12,37 @@ from tilewright.matmul.planner.request import plan
 
 if TYPE_CHECKING:
     from tilewright.check.session import check
+    from tilewright.export.api import export
+    from tilewright.export.loader import load
+    from tilewright.fuse.function import fuse
+    from tilewright.fuse.lists import foreach
     from tilewright.matmul.dense import matmul
     from tilewright.matmul.experts import moe
+    from tilewright.profile.session import profile, scope
+    from tilewright.trace.session import trace
 else:
-    from tilewright import check  # a subpackage that can be called
+    from tilewright import check, export, fuse, profile, trace  # `check` can be called
 
-    # torch.compile cannot trace a call of a module, so here the function takes the subpackage's
-    # name. The subpackage is already imported, and only its first import binds that name.
-    del matmul
-    _NEED_TORCH = {"matmul": "tilewright.matmul.dense", "moe": "tilewright.matmul.experts"}
+    # Each of these functions takes the name of its subpackage, which is already imported: only a
+    # first import binds that name. (torch.compile could not trace the call of a module.)
+    del export, fuse, matmul, profile, trace
+    _NEED_TORCH = {
+        "export": "export.api",
+        "foreach": "fuse.lists",
+        "fuse": "fuse.function",
+        "load": "export.loader",
+        "matmul": "matmul.dense",
+        "moe": "matmul.experts",
+        "profile": "profile.session",
+        "scope": "profile.session",
+        "trace": "trace.session",
+    }
 
     def __getattr__(name):
         if name not in _NEED_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(_NEED_TORCH[name]), name)
+        module = importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}")
+        globals()[name] = getattr(module, name)
         return globals()[name]
 
 
@@ -41,7 +58,14 @@ __all__ = [
     "UsageError",
     "check",
     "constrain",
+    "export",
+    "foreach",
+    "fuse",
+    "load",
     "matmul",
     "moe",
     "plan",
+    "profile",
+    "scope",
+    "trace",
 ]

@@ -88,7 +88,7 @@ def _add_integer(name: str, lowest: int, mask: int, value: Any, out: list[Argume
 
 def _add_pointer(name: str, value: Any, out: list[Argument]) -> None:
     if isinstance(value, torch.Tensor | TensorWrapper):
-        out.append(_pointer(name, value))
+        out.append(pointer_to(name, value))
     elif value is None or isinstance(value, int):
         out.append(Scalar(name, value or 0))
     elif hasattr(value, "data_ptr"):
@@ -101,14 +101,14 @@ def _add_descriptor(name: str, with_sizes: bool, value: Any, out: list[Argument]
     shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.strides))
     pad_with_nan = value.padding == "nan"
     round_to_tf32 = getattr(value, "round_f32_to_tf32", False)  # not in Triton 3.6
-    base = _pointer(name, value.base)
+    base = pointer_to(name, value.base)
     out.append(Descriptor(name, base, shape, strides, pad_with_nan, round_to_tf32))
     if with_sizes:
         out += (Scalar(f"{name}.shape[{axis}]", size) for axis, size in enumerate(shape))
         out += (Scalar(f"{name}.strides[{axis}]", step) for axis, step in enumerate(strides))
 
 
-def _pointer(name: str, value: Any) -> Pointer:
+def pointer_to(name: str, value: Any) -> Pointer:
     tensor, dtype = value, _dtype_name(value.dtype)
     if isinstance(value, TensorWrapper):
         tensor = value.base
@@ -126,8 +126,9 @@ def _pointer(name: str, value: Any) -> Pointer:
         )
     storage = tensor.untyped_storage()
     start, size_bytes = storage.data_ptr(), storage.nbytes()
+    entries = getattr(tensor, "tilewright_entries", ())
     return Pointer(
-        name, address, dtype, tensor.itemsize, shape, strides, start, size_bytes, storage
+        name, address, dtype, tensor.itemsize, shape, strides, start, size_bytes, storage, entries
     )
 
 

@@ -8,11 +8,11 @@ import torch
 
 class Claim:
     def __init__(self, storage: Any) -> None:
-        self._storage = storage
+        self.storage = storage
 
     def is_last(self) -> bool:
         """Whether no tensor, and no Python object but this one, holds the storage."""
         # A weak reference would tell only once the memory was gone, too late if it is needed.
         unshared = Claim(object())
-        held_in_python = sys.getrefcount(self._storage) > sys.getrefcount(unshared._storage)
-        return not held_in_python and torch._C._storage_Use_Count(self._storage._cdata) == 1
+        held_in_python = sys.getrefcount(self.storage) > sys.getrefcount(unshared.storage)
+        return not held_in_python and torch._C._storage_Use_Count(self.storage._cdata) == 1

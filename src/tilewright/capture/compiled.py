@@ -126,7 +126,7 @@ class CapturedKernel(CompiledKernel):
 
     def __init__(self, source: Any, backend: Any, options: Any, entry: _Entry) -> None:
         self.src = source
-        self.name = entry["name"]
+        self.name, self.ttir = entry["name"], entry["ttir"]
         self.hash = hashlib.sha256(entry["ttir"].encode()).hexdigest()
         self.module = self.function = None
         self.n_regs, self.n_spills, self.n_max_threads = NOMINAL_REGISTERS, 0, 1024

@@ -9,8 +9,9 @@ import triton
 from triton._C.libtriton import ir
 from triton.compiler import ASTSource, make_backend
 
-from tilewright.capture.compiled import CapturedKernel, options_of
+from tilewright.capture.compiled import CapturedKernel, compile_kernel, options_of
 from tilewright.capture.frontend import build_module, generic_text
+from tilewright.capture.scope import scopes
 from tilewright.ir.nodes import Module
 from tilewright.ir.printer import print_module
 
@@ -18,10 +19,16 @@ from tilewright.ir.printer import print_module
 def ttir_of(compiled: Any) -> str:
     """The TTIR of a `CompiledKernel` in generic form, before any pass."""
     if isinstance(compiled, CapturedKernel):
-        return compiled.run.kernel.ttir
-    backend = make_backend(compiled.metadata.target)
-    options = backend.parse_options(options_of(compiled))
-    return generic_text(build_module(compiled.src, backend, options))
+        return compiled.ttir
+    return front_end_ttir(compiled.src, compiled.metadata.target, options_of(compiled))
+
+
+def front_end_ttir(source: ASTSource, target: Any, options: Mapping[str, Any]) -> str:
+    """What `ttir_of` would give, at the cost of the front end alone."""
+    if scopes:
+        return compile_kernel(source, target, {**options}).ttir
+    backend = make_backend(target)
+    return generic_text(build_module(source, backend, backend.parse_options({**options})))
 
 
 class _Function:

@@ -41,6 +41,8 @@ class Pointer:
     storage_address: int
     storage_bytes: int
     storage: object = field(repr=False, compare=False)  # keeps the memory alive
+    # If this is a table of int64: the positions that hold addresses, and the tensor at each.
+    entries: tuple[tuple[int, "Pointer"], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

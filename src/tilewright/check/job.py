@@ -18,7 +18,8 @@ from tilewright.ir.location import user_frames
 class Job:
     launch: Launch
     executable: Executable
-    arguments: tuple[Argument, ...]  # with each descriptor taken apart, as the engine wants it
+    # With each descriptor taken apart, as the engine wants it. The tensors in tables come last.
+    arguments: tuple[Argument, ...]
 
     @property
     def compiled(self) -> Compiled:
@@ -32,7 +33,7 @@ class Job:
         """The addresses of the storages that the kernel may use in one of the `wanted` ways."""
         return {
             argument.storage_address
-            for argument, uses in zip(self.arguments, self.compiled.uses, strict=True)
+            for argument, uses in zip(self.arguments, self.compiled.uses, strict=False)
             if isinstance(argument, Pointer) and uses & wanted and argument.storage_bytes
         }
 
@@ -47,7 +48,7 @@ class Job:
     @property
     def reaches_other_memory(self) -> bool:
         """Whether the kernel follows addresses that did not come as tensors."""
-        pairs = zip(self.arguments, self.compiled.uses, strict=True)
+        pairs = zip(self.arguments, self.compiled.uses, strict=False)
         return bool(self.compiled.wild_uses) or any(
             uses and isinstance(a, int) for a, uses in pairs
         )
@@ -99,3 +100,6 @@ def _flatten(launch: Launch) -> Iterator[Argument]:
                 yield argument.base
                 yield from argument.shape + argument.strides
                 yield from (argument.pad_with_nan, argument.round_to_tf32)
+    for argument in launch.args:
+        if isinstance(argument, Pointer):
+            yield from (entry for _, entry in argument.entries)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tilewright
-from tilewright.cli import check, plan
+from tilewright.cli import check, export, plan, profile, trace
 from tilewright.cli.exit_code import ExitCode
 from tilewright.errors import TilewrightError
 
@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {tilewright.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    check.add_command(commands.add_parser)
-    plan.add_command(commands.add_parser)
+    for command in check, trace, plan, profile, export:
+        command.add_command(commands.add_parser)
     flags = parser.parse_args(argv)
     try:
         return int(flags.run(flags))

@@ -44,6 +44,9 @@ class Tensor(Protocol):
     def storage_address(self) -> int: ...
     @property
     def storage_bytes(self) -> int: ...
+    @property
+    def entries(self) -> Sequence[tuple[int, "Tensor"]]:
+        """If it is a table of int64: the positions that hold addresses, and the tensor at each."""
 
 
 Argument = Tensor | bool | int | float
@@ -187,14 +190,22 @@ class Executable:
         words.extend((min(threads, programs), settings.resident, settings.max_steps))
         words.extend((settings.origin, settings.order, undoable, settings.watch_finite))
         words.extend((settings.per_lane, compiled.wild_uses & allowed))
-        for argument, dtype, uses in zip(arguments, compiled.dtypes, compiled.uses, strict=True):
+        parameters = arguments[: len(compiled.dtypes)]
+        listed: list[int] = []
+        for argument, dtype, uses in zip(parameters, compiled.dtypes, compiled.uses, strict=True):
             if isinstance(argument, int | float):
                 words.extend((_lane_bits(argument, dtype), uses & allowed, -1))
                 continue
-            words.extend((argument.address, uses & allowed, len(argument.shape)))
-            words.extend((argument.storage_address, argument.storage_bytes, argument.itemsize))
-            words.extend(argument.shape + argument.strides)
+            words.extend(_tensor_words(argument, uses & allowed))
+            for position, entry in argument.entries:
+                listed += (argument.address + 8 * position, *_tensor_words(entry, 0))
+        words.extend((*listed, 0))
         return words.tobytes()
+
+
+def _tensor_words(tensor: Tensor, uses: int) -> tuple[int, ...]:
+    storage = tensor.storage_address, tensor.storage_bytes, tensor.itemsize
+    return tensor.address, uses, len(tensor.shape), *storage, *tensor.shape, *tensor.strides
 
 
 def _outcome_of(job: int, traced: bool) -> Outcome | None:

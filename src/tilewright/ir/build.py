@@ -7,7 +7,7 @@ from tilewright.ir.location import Frame
 from tilewright.ir.nodes import Block, Op, Region, Value
 from tilewright.ir.parse import parse_attribute
 from tilewright.ir.printer import quoted, signature_text, type_text
-from tilewright.ir.types import I1, Pointer, Type
+from tilewright.ir.types import I1, Pointer, Tile, Type
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 
@@ -86,9 +86,10 @@ class Builder:
         return self.value("arith.constant", (), type_, {"value": f"{number} : {type_text(type_)}"})
 
     def compare(self, predicate: str, left: Value, right: Value) -> Value:
-        """Compares two scalar integers."""
+        """Compares integers."""
+        result = Tile(left.type.shape, I1) if isinstance(left.type, Tile) else I1
         attrs = {"predicate": f"{_PREDICATES.index(predicate)} : i64"}
-        return self.value("arith.cmpi", (left, right), I1, attrs)
+        return self.value("arith.cmpi", (left, right), result, attrs)
 
     def load(self, base: Value, index: Value) -> Value:
         """`base[index]`, of scalars."""
@@ -96,6 +97,11 @@ class Builder:
         address = self.value("tt.addptr", (base, index))
         attrs = {"operandSegmentSizes": "array<i32: 1, 0, 0>"}
         return self.value("tt.load", (address,), base.type.pointee, attrs)
+
+    def branch(self, condition: Value, then: str, otherwise: str) -> None:
+        """Ends the block. Neither of the blocks that are named takes arguments."""
+        self.op("cf.cond_br", [condition], (), {"operandSegmentSizes": "array<i32: 1, 0, 0>"})
+        self.ops[-1] = dataclasses.replace(self.ops[-1], successors=(then, otherwise))
 
     def region(self, args: Sequence[Value] = ()) -> Region:
         return (Block("^bb0", tuple(args), tuple(self.ops)),)

@@ -39,7 +39,8 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     operands = {"a": (a, extras.a_scale), "b": (b, extras.b_scale)}
     dtype = a.dtype if a.dtype in FLOATS else torch.bfloat16
     grads = _unscaled_gradients(
-        *(widened(*operand, dtype) for operand in operands.values()),
+        widened(a, extras.a_scale, dtype),
+        widened(b, extras.b_scale, dtype),
         extras._replace(a_scale=None, b_scale=None),
         options,
         grad,

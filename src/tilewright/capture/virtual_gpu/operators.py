@@ -28,6 +28,8 @@ def install() -> None:
         kernels[f"{name}.dtype_out"] = _with_out(kernels[f"{name}.dtype"])
     for name, kernel in (("_int_mm", _int_mm), ("_scaled_mm", _scaled_mm)):
         kernels[name], kernels[f"{name}.out"] = kernel, _with_out(kernel)
+    kernels |= {"sqrt": _sqrt, "sqrt_": lambda x: x.copy_(_sqrt(x)), "sqrt.out": _with_out(_sqrt)}
+    kernels |= {"_foreach_sqrt": _each(aten.sqrt), "_foreach_sqrt_": _each(aten.sqrt_)}
     for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
         if hasattr(aten, name):
             kernels[name] = kernels[f"{name}.Tensor"] = lambda *arguments: False
@@ -54,6 +56,20 @@ def _with_out(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     return run
+
+
+def _each(op: Any) -> Callable[[list[Tensor]], list[Tensor] | None]:
+    def run(tensors: list[Tensor]) -> list[Tensor] | None:
+        results = [op(tensor) for tensor in tensors]
+        return None if op.__name__.endswith("_") else results
+
+    return run
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    """A GPU rounds it correctly. The CPU's kernel is off by one bit now and then."""
+    dtype = torch.result_type(x, 1.0)
+    return x.to(torch.promote_types(dtype, torch.float64)).pow(0.5).to(dtype)
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

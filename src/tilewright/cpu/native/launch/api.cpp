@@ -74,6 +74,7 @@ TW_EXPORT void tw_unload(Code* code) { delete code; }
 
 // `words` holds the settings, and then for each parameter its bits, its uses and its rank, which
 // is -1 unless a tensor follows: storage address, storage bytes, itemsize, sizes, strides.
+// Each tensor that a table lists comes next, after the address of its word there. A zero ends them.
 // A `brief` launch makes its first pass on the caller's thread, which saves two wake-ups.
 // `wishes` is null unless the launch is traced.
 TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief,
@@ -82,7 +83,7 @@ TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief,
   memcpy(&settings, words, sizeof settings);
   words += sizeof settings / sizeof *words;
   std::unique_ptr<Job> job(new Job{Launch(*code, settings)});
-  for (size_t i = 0; i < code->parameters.size(); i++) {
+  auto read_argument = [&] {
     const int64_t bits = *words++, uses = *words++, rank = *words++;
     Tensor tensor;
     if (rank >= 0) {
@@ -93,8 +94,13 @@ TW_EXPORT Job* tw_start(const Code* code, const int64_t* words, int brief,
       words += 2 * rank;
     }
     job->launch.add_argument(bits, uses, rank < 0 ? nullptr : &tensor);
-  }
+  };
   Launch& launch = job->launch;
+  for (size_t i = 0; i < code->parameters.size(); i++) read_argument();
+  while (const int64_t word_address = *words++) {
+    read_argument();
+    launch.listed[word_address] = launch.arguments.back().region;
+  }
   if (wishes) launch.recorder = std::make_unique<Recorder>(wishes);
   const bool over = brief && !guarded(launch, [&] { return launch.scan(); });
   job->outcome = std::async(over ? std::launch::deferred : std::launch::async, [&launch, brief] {

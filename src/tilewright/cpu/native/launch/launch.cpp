@@ -84,9 +84,10 @@ Region* Launch::region_holding(int64_t address) {
 }
 
 bool Launch::in_some_view(int64_t address, int64_t bytes) const {
-  return std::ranges::any_of(arguments, [&](const Argument& argument) {
-    return argument.region && argument.region->view.contains(address, bytes);
-  });
+  return std::any_of(arguments.begin(), arguments.begin() + code.parameters.size(),
+                     [&](const Argument& argument) {
+                       return argument.region && argument.region->view.contains(address, bytes);
+                     });
 }
 
 void Launch::prepare(Storage& storage) {

@@ -66,7 +66,8 @@ class Launch {
   const Code& code;
   const Settings settings;
   const int64_t total;
-  std::vector<Argument> arguments;
+  std::vector<Argument> arguments;  // the parameters, and then the tensors that tables list
+  std::unordered_map<int64_t, Region*> listed;  // by the address of a word in a table
   std::deque<Storage> storages;
   Pass pass = Pass::footprints;
   std::unique_ptr<History> history;

@@ -102,7 +102,7 @@ bool load_scattered(Program& p, const Instr& in) {
   return true;
 }
 
-void load(Program& p, const Instr& in) {
+void load_lanes(Program& p, const Instr& in) {
   if (check_address_only(p, in, Touch::read) || load_scattered(p, in)) return;
   if (in.flags & kAtomic) p.launch.wait_for_turn(p.worker);
   Access access(p, in, Touch::read, false);
@@ -119,6 +119,14 @@ void load(Program& p, const Instr& in) {
   if (p.launch.settings.watch_finite) excuse_non_finite(p, access, out);
   if (access.taint || !whole)
     out.taint = merge_taint(access.taint, whole ? Plane() : filler_taint(p, in, shape), shape);
+}
+
+// An address from a table that describes its tensors belongs to one of them, as an argument does.
+void load(Program& p, const Instr& in) {
+  load_lanes(p, in);
+  if (p.launch.listed.empty() || in.results.empty() || !p.operand(in, 0).uniform()) return;
+  const auto found = p.launch.listed.find(p.operand(in, 0).base);
+  if (found != p.launch.listed.end()) p.registers[in.results[0]].region = found->second;
 }
 
 // Reports the causes among the live lanes of operand `i`, and returns their taint.

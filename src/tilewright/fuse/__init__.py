@@ -1,0 +1,1 @@
+"""Turns independent launches into one."""

@@ -1,0 +1,112 @@
+"""Independent calls as one launch: finds or compiles the kernel, and fills in its tables."""
+
+import collections
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.capture import tables
+from tilewright.capture.deferral import current_stream
+from tilewright.capture.ir_kernel import compile_ir
+from tilewright.capture.launch import Pointer
+from tilewright.fuse.body import Body, Hints
+from tilewright.fuse.partition import Group
+from tilewright.fuse.splice import HEADER_WORDS, SIGNATURE, Form, row_words, splice
+from tilewright.fuse.work import Call
+
+_MAX_FORMS = 8  # of one body, beyond those that the launch at hand needs
+_MAX_OWNER_TABLES = 32
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    forms: Sequence[Form]
+    compiled: Any
+
+    def choices(self, wanted: set[Form]) -> dict[Form, int] | None:
+        """The number of the form that runs each of `wanted`; None if one is missing."""
+        found = {}
+        for body, hints in wanted:
+            best = body.best_form(hints, [has for owner, has in self.forms if owner is body])
+            if best is None:
+                return None
+            found[body, hints] = self.forms.index((body, best))
+        return found
+
+
+_lock = threading.RLock()
+_kernels: dict[Hashable, list[_Kernel]] = collections.defaultdict(list)
+_owner_tables: collections.OrderedDict[Hashable, torch.Tensor] = collections.OrderedDict()
+
+
+def _kernel_for(group: Group, wanted: set[Form], device: int) -> tuple[_Kernel, dict[Form, int]]:
+    options = dict(group.options) | ({"num_stages": group.num_stages} if group.num_stages else {})
+    with _lock:
+        known = _kernels[tables.compilation_key(device), *options.items()]
+        for kernel in reversed(known):
+            if choices := kernel.choices(wanted):
+                return kernel, choices
+        earlier = {form for kernel in known for form in kernel.forms}
+        forms = [
+            (body, hints) for body in group.bodies for hints in _hints_for(body, wanted, earlier)
+        ]
+        known.append(_Kernel(forms, compile_ir(splice(forms), SIGNATURE, **options)))
+        return _kernel_for(group, wanted, device)
+
+
+def _hints_for(body: Body, wanted: set[Form], earlier: set[Form]) -> list[Hints]:
+    needed = body.usual_hints | {hints for owner, hints in wanted if owner is body}
+    everything = needed | {hints for owner, hints in earlier if owner is body}
+    return sorted(everything if len(everything) <= _MAX_FORMS else needed, reverse=True)
+
+
+class Batch:
+    """A fused launch. It holds no tensor, and `rows` may be changed between launches."""
+
+    def __init__(self, group: Group, calls: Sequence[Call], device: int) -> None:
+        kernel, choices = _kernel_for(group, {(call.body, call.hints) for call in calls}, device)
+        width = row_words(kernel.forms)
+        padding = [0] * width
+        words: list[int] = []
+        for call in calls:
+            words += (choices[call.body, call.hints], 0, *call.grid, *call.words)
+            words += padding[HEADER_WORDS + len(call.words) :]
+        self.rows = np.array(words, np.int64)
+        headers = self.rows.reshape(len(calls), width)[:, :HEADER_WORDS]
+        self._counts = headers[:, 2:].prod(axis=1)
+        headers[1:, 1] = self._counts[:-1].cumsum()
+        self._width, self._device = width, device
+        self._run = kernel.compiled[int(self._counts.sum()), 1, 1]
+        self._owners_key = device, self._counts.tobytes()
+
+    def position(self, row: int, parameter: int) -> int:
+        return row * self._width + HEADER_WORDS + parameter
+
+    def launch(self, views: Iterable[tuple[int, Pointer]]) -> None:
+        """`views` gives the tensor at each position that has an address. Only a check reads it."""
+        rows = tables.upload(self.rows, self._device)
+        if tables.launches_are_inspected():
+            tables.describe(rows, views)
+        self._run(self._owners(), rows)
+
+    def _owners(self) -> torch.Tensor:
+        """It follows from the grids alone, and is the larger table, so it is kept."""
+
+        def upload() -> torch.Tensor:
+            rows = np.arange(len(self._counts), dtype=np.int32)
+            return tables.upload(rows.repeat(self._counts), self._device)
+
+        if torch.cuda.is_current_stream_capturing():
+            return upload()
+        key = self._owners_key, current_stream(self._device)
+        with _lock:
+            if key not in _owner_tables:
+                _owner_tables[key] = upload()
+                if len(_owner_tables) > _MAX_OWNER_TABLES:
+                    _owner_tables.popitem(last=False)
+            _owner_tables.move_to_end(key)
+            return _owner_tables[key]

@@ -1,0 +1,224 @@
+"""Turns a chain of pointwise ops over the same lanes into the call of one body."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tilewright.capture.launch import Pointer as View
+from tilewright.fuse.body import Body
+from tilewright.fuse.effects import effects_of
+from tilewright.fuse.formulas import OPERANDS, evaluate
+from tilewright.fuse.work import Call, Memory, Step, word_of
+from tilewright.ir.build import Builder, function
+from tilewright.ir.location import Frame
+from tilewright.ir.nodes import Module, Value
+from tilewright.ir.printer import quoted, type_text
+from tilewright.ir.types import BF16, F16, F32, F64, I1, I32, I64, Number, Pointer, Tile, Type
+
+BLOCK = 1024
+ELEMENT_TYPES = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
+
+# With an explicit rounding, the compiler neither merges nor approximates an instruction.
+_INSTRUCTIONS = {"mul": "mul.rn", "div": "div.rn", "sqrt": "sqrt.rn", "fma": "fma.rn"}
+_OPS = {
+    **{"add": "arith.addf", "sub": "arith.subf", "abs": "math.absf", "where": "arith.select"},
+    **{"max": "arith.maximumf", "min": "arith.minimumf"},
+}
+_COMPARISONS = {"equal": 1, "less": 4}
+
+
+class _Line(NamedTuple):
+    """A step, with parameters by their numbers."""
+
+    formula: str
+    operands: tuple[int | None, ...]
+    out: int
+    caller: Frame
+
+
+class _Slot(NamedTuple):
+    """A scalar if it has no dtype, and otherwise a tensor."""
+
+    dtype: torch.dtype | None = None
+    broadcast: bool = False
+    stored: bool = False
+    passed: bool = True  # False for a temporary that never leaves the registers
+
+
+def call_of(
+    steps: Sequence[Step],
+    is_needed: Callable[[Step], bool],
+    view_of: Callable[[str, Memory], View] | None,
+) -> Call | None:
+    """`is_needed` says whether anything will see a step's result. None if nothing sees any."""
+    count = steps[0].out.elements
+    numbers: dict[tuple[int, torch.dtype, int], int] = {}
+    values: list[Memory | float] = []
+    loaded: set[int] = set()
+    last_writers: dict[int, Step] = {}
+
+    def number_of(value: Memory | float) -> int:
+        number = (
+            numbers.setdefault(value[:3], len(values)) if isinstance(value, Memory) else len(values)
+        )
+        if number == len(values):
+            values.append(value)
+        return number
+
+    lines = []
+    for step in steps:
+        operands = tuple([None if value is None else number_of(value) for value in step.operands])
+        loaded.update(n for n in operands if n is not None and n not in last_writers)
+        lines.append(_Line(step.formula, operands, number_of(step.out), step.caller))
+        last_writers[lines[-1].out] = step
+    stored = {number for number, step in last_writers.items() if is_needed(step)}
+    if not stored:
+        return None
+
+    slots, words, views, hints = [], [count], {}, int(count % 16 == 0)
+    for number, value in enumerate(values):
+        if not isinstance(value, Memory):
+            slots.append(_Slot())
+            words.append(word_of("fp64", value))
+            continue
+        passed = number in loaded or number in stored
+        slots.append(_Slot(value.dtype, value.elements != count, number in stored, passed))
+        if passed:
+            hints |= (value.address % 16 == 0) << len(words)
+            if view_of:
+                views[len(words)] = view_of(f"operand {number}", value)
+            words.append(value.address)
+    body = _body(tuple(lines), tuple(slots))
+    name = "pointwise " + ", ".join(step.name for step in steps)
+    grid = -(-count // BLOCK), 1, 1
+    return Call(name, steps[0].caller, (), body, hints & body.hintable, grid, words, views)
+
+
+@functools.lru_cache(maxsize=1024)
+def _body(lines: tuple[_Line, ...], slots: tuple[_Slot, ...]) -> Body:
+    module = _Writer(slots).module(lines)
+    passed = [slot for slot in slots if slot.passed]
+    pointers = sum(2 << at for at, slot in enumerate(passed) if slot.dtype and not slot.broadcast)
+    return Body("pointwise", module, effects_of(module), None, None, pointers, pointers | 1)
+
+
+def _lanes(element: Type) -> Tile:
+    return Tile((BLOCK,), element)
+
+
+class _Writer:
+    """Writes the body's IR. Its parameters are the number of elements, and the passed slots."""
+
+    def __init__(self, slots: Sequence[_Slot]) -> None:
+        self.slots = slots
+        self.count = Value("count", I64)
+        self.parameters = {
+            number: Value("slot", Pointer(ELEMENT_TYPES[slot.dtype]) if slot.dtype else F64)
+            for number, slot in enumerate(slots)
+            if slot.passed
+        }
+        self.held: dict[int, Value] = {}  # as float32 lanes
+        code = self.code = Builder()
+        program = code.value("tt.get_program_id", (), I32, {"axis": "0 : i32"})
+        start = code.value(
+            "arith.muli", [code.value("arith.extsi", [program], I64), code.integer(BLOCK, I64)]
+        )
+        lanes = code.value(
+            "tt.make_range", (), _lanes(I32), {"start": "0 : i32", "end": f"{BLOCK} : i32"}
+        )
+        self.offsets = code.value(
+            "arith.addi", [self.splat(start), code.value("arith.extsi", [lanes], _lanes(I64))]
+        )
+        self.mask = code.compare("slt", self.offsets, self.splat(self.count))
+
+    def module(self, lines: Sequence[_Line]) -> Module:
+        code, writers = self.code, {}
+        for line in lines:
+            code.frames = (line.caller,)
+            element = self.element(line.out)
+            leaf, apply = functools.partial(self.leaf, line), functools.partial(self.apply, element)
+            self.held[line.out] = apply("narrow", evaluate(line.formula, leaf, apply))
+            writers[line.out] = code.frames
+        for number, code.frames in writers.items():
+            if self.slots[number].stored:
+                result = self.converted(self.held[number], self.element(number))
+                code.op("tt.store", [self.pointers(number), result, self.mask])
+        code.op("tt.return")
+        region = code.region([self.count, *self.parameters.values()])
+        return Module({"pointwise": function("pointwise", region, (lines[0].caller,))})
+
+    def element(self, number: int) -> Number:
+        return ELEMENT_TYPES[self.slots[number].dtype]
+
+    def splat(self, scalar: Value) -> Value:
+        return self.code.value("tt.splat", [scalar], _lanes(scalar.type))
+
+    def pointers(self, number: int) -> Value:
+        return self.code.value("tt.addptr", [self.splat(self.parameters[number]), self.offsets])
+
+    def constant(self, number: float, type_: Number) -> Value:
+        bits = struct.pack(">f" if type_ == F32 else ">d", number).hex()
+        return self.code.value(
+            "arith.constant", (), type_, {"value": f"0x{bits} : {type_text(type_)}"}
+        )
+
+    def converted(self, lanes: Value, element: Number) -> Value:
+        if lanes.type == _lanes(element):
+            return lanes
+        return self.code.value(
+            "arith.extf" if element == F32 else "arith.truncf", [lanes], _lanes(element)
+        )
+
+    def leaf(self, line: _Line, name: str | float) -> Value:
+        if not isinstance(name, str):
+            return self.splat(self.constant(name, F32))
+        number = line.operands[OPERANDS.index(name[-1])]
+        assert number is not None
+        if self.slots[number].dtype is None:
+            scalar = self.parameters[number]
+            if name.startswith("1/"):
+                scalar = self.code.value("arith.divf", [self.constant(1, F64), scalar])
+            return self.splat(self.code.value("arith.truncf", [scalar], F32))
+        if number not in self.held:
+            self.held[number] = self.converted(self.load(number), F32)
+        return self.held[number]
+
+    def load(self, number: int) -> Value:
+        code, element = self.code, self.element(number)
+        if self.slots[number].broadcast:
+            return self.splat(code.load(self.parameters[number], code.integer(0, I32)))
+        operands = [self.pointers(number), self.mask]
+        return code.value(
+            "tt.load", operands, _lanes(element), {"operandSegmentSizes": "array<i32: 1, 1, 0>"}
+        )
+
+    def apply(self, element: Number, name: str, *values: Value) -> Value:
+        code = self.code
+        if name == "narrow":
+            return self.converted(self.converted(values[0], element), F32)
+        if name == "neg":
+            return self.apply(element, "mul", values[0], self.splat(self.constant(-1, F32)))
+        if name in _OPS:
+            return code.value(_OPS[name], values, values[-1].type)
+        if name in _COMPARISONS:
+            return code.value(
+                "arith.cmpf", values, _lanes(I1), {"predicate": f"{_COMPARISONS[name]} : i64"}
+            )
+        if name in _INSTRUCTIONS:
+            registers = ", ".join(f"${at}" for at in range(len(values) + 1))
+            attrs = {
+                "asm_string": quoted(f"{_INSTRUCTIONS[name]}.f32 {registers};"),
+                "constraints": quoted("=f" + ",f" * len(values)),
+                "packed_element": "1 : i32",
+            }
+            return code.value("tt.elementwise_inline_asm", values, None, attrs | {"pure": "true"})
+        attrs = {
+            "symbol": quoted(f"__nv_{name}f"),
+            "libname": '""',
+            "libpath": '""',
+            "pure": "true",
+        }
+        return code.value("tt.extern_elementwise", values, None, attrs)

@@ -1,0 +1,122 @@
+"""`tilewright.foreach`."""
+
+import collections
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.jit import KernelInterface
+
+from tilewright.capture import deferral
+from tilewright.capture.launcher import caller
+from tilewright.errors import UsageError
+from tilewright.fuse.explain import Fusion
+from tilewright.fuse.repeat import Columns, Repeat, items_of, repeat_of
+from tilewright.fuse.window import Window
+
+_REPEATS_PER_KEY, _KEYS = 8, 256
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.repeats: dict[Hashable, collections.deque[Repeat]] = {}
+
+
+_thread = _Thread()
+
+
+@deferral.never_traced
+def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
+    """`kernel[grid](*args, **kwargs)` for each item, as one launch where they are independent.
+
+    A list holds one value for each item. Anything else, a tuple too, is shared by all of them.
+    A grid is a tuple, a number, or a function of the item's arguments. See docs/fuse.md.
+    """
+    if not isinstance(kernel, KernelInterface):
+        raise UsageError(f"{caller()}: `foreach` takes a Triton kernel, not {kernel!r}")
+    if len(args) > len(kernel.arg_names):
+        raise UsageError(
+            f"{caller()}: the kernel has {len(kernel.arg_names)} parameters, "
+            f"but {len(args)} arguments were given"
+        )
+    named = dict(zip(kernel.arg_names, args, strict=False))
+    if twice := named.keys() & kwargs.keys():
+        raise UsageError(f"{caller()}: `{min(twice)}` is given both by position and by name")
+    columns = {name: deferral.as_scalar(value) for name, value in (named | kwargs).items()}
+    count = _count({"grids": grids, **columns})
+    key = id(kernel), count, *columns
+    enclosing = deferral.listener()
+    for repeat in _thread.repeats.get(key, ()) if enclosing is None else ():
+        if repeat.launch(grids, columns):
+            return repeat.fusion
+
+    with torch.cuda.device(_device(columns)):
+        if isinstance(enclosing, Window):
+            _launch_each(kernel, grids, len(args), columns, count, enclosing)
+            return Fusion()
+        window = Window()
+        window.batches = []
+        with deferral.deferring(window):
+            _launch_each(kernel, grids, len(args), columns, count, window)
+        window.settle("the last item")
+        if made := repeat_of(kernel, grids, columns, count, window):
+            if len(_thread.repeats) >= _KEYS:
+                _thread.repeats.clear()
+            recent = collections.deque[Repeat](maxlen=_REPEATS_PER_KEY)
+            _thread.repeats.setdefault(key, recent).appendleft(made)
+    return window.fusion
+
+
+def _launch_each(
+    kernel: Any, grids: Any, positional: int, columns: Columns, count: int, window: Window
+) -> None:
+    names = list(columns)[positional:]
+    for item, (grid, *values) in enumerate(items_of(grids, columns, count)):
+        window.item = item
+        try:
+            kernel[grid](*values[:positional], **dict(zip(names, values[positional:], strict=True)))
+        except Exception as error:
+            error.add_note(f"in item {item} of `foreach`")
+            raise
+        finally:
+            window.item = None
+
+
+def _count(columns: Mapping[str, Any]) -> int:
+    lengths = {name: len(value) for name, value in columns.items() if isinstance(value, list)}
+    if not lengths:
+        raise UsageError(f"{caller()}: `foreach` needs a list among its grids and its arguments")
+    short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
+    if lengths[short] != lengths[long]:
+        raise UsageError(
+            f"{caller()}: `{short}` has no item {lengths[short]}: its length is {lengths[short]}, "
+            f"and that of `{long}` is {lengths[long]}"
+        )
+    return lengths[short]
+
+
+def _device(columns: Columns) -> int:
+    """The GPU that all the tensors are on, or -1 if there are none."""
+    first: tuple[str, torch.device] | None = None
+    for name, column in columns.items():
+        listed = isinstance(column, list)
+        for item, value in enumerate(column if listed else [column]):
+            for tensor in _tensors(value):
+                if tensor.is_cpu and (not tensor.dim() or tensor.is_pinned()):
+                    continue
+                if first and tensor.device == first[1]:
+                    continue
+                where = f"item {item} of `{name}`" if listed else f"`{name}`"
+                if first or not tensor.is_cuda:
+                    other = f"{first[0]} is on {first[1]}" if first else "must be on a GPU"
+                    raise UsageError(f"{caller()}: {where} is on {tensor.device}, but {other}")
+                first = where, tensor.device
+    return first[1].index if first else -1
+
+
+def _tensors(value: Any) -> Sequence[Tensor]:
+    if isinstance(value, tuple):
+        return [tensor for member in value for tensor in _tensors(member)]
+    return [value] if isinstance(value, Tensor) else []

@@ -1,0 +1,132 @@
+"""Joins bodies into one kernel, whose programs find their work in two tables.
+
+`owners[program]` is a row of `rows`. A row holds the form of a body to run, the row's first
+program, its grid, and then a word for each of the body's parameters.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+
+from tilewright.fuse.body import Body, Hints
+from tilewright.ir.build import Builder, function, rewritten, with_attrs
+from tilewright.ir.nodes import Block, Module, Op, Value
+from tilewright.ir.printer import quoted
+from tilewright.ir.types import I1, I32, I64, Number, Pointer, Type, integer
+
+Form = tuple[Body, Hints]
+
+SIGNATURE = {"owners": "*i32", "rows": "*i64"}
+HEADER_WORDS = 5
+_LONGEST_NAME = 100
+_GRID_QUERIES = {"tt.get_program_id": 0, "tt.get_num_programs": 3}
+
+
+def row_words(forms: Sequence[Form]) -> int:
+    return HEADER_WORDS + max(len(_parameters(body)) for body, _ in forms)
+
+
+def splice(forms: Sequence[Form]) -> Module:
+    bodies = list(dict.fromkeys(body for body, _ in forms))
+    names = list(dict.fromkeys(body.name for body in bodies))
+    name = "_".join(["fused", *names] if names[1:] else names)
+    owners, rows = Value("owners", Pointer(I32)), Value("rows", Pointer(I64))
+
+    code = Builder()
+    program = code.value("tt.get_program_id", (), I32, {"axis": "0 : i32"})
+    index = code.value("arith.extsi", [code.load(owners, program)], I64)
+    start = code.value("arith.muli", [index, code.integer(row_words(forms), I64)])
+    row = code.value("tt.addptr", [rows, start])
+    form, first, *grid = (_word(code, row, at, I32) for at in range(HEADER_WORDS))
+    place = [*_coordinates(code, code.value("arith.subi", [program, first]), grid), *grid]
+
+    # Branches between blocks, since Triton inlines no body that returns early into an `scf.if`.
+    args: tuple[Value, ...] = owners, rows
+    blocks, label = [], "^entry"
+    for number, (body, hints) in enumerate(forms):
+        if number < len(forms) - 1:
+            chosen = code.compare("eq", form, code.integer(number, I32))
+            code.branch(chosen, f"^form{number}", f"^after{number}")
+            blocks.append(Block(label, args, tuple(code.ops)))
+            code, label, args = Builder(), f"^form{number}", ()
+        arguments = [
+            _word(code, row, HEADER_WORDS + at, parameter.type, divisible=bool(hints >> at & 1))
+            for at, parameter in enumerate(_parameters(body))
+        ]
+        callee = _renamed(bodies.index(body), body.module.entry.attrs["sym_name"])
+        code.op("tt.call", [*arguments, *place], (), {"callee": "@" + quoted(callee)})
+        code.op("tt.return")
+        blocks.append(Block(label, args, tuple(code.ops)))
+        code, label, args = Builder(), f"^after{number}", ()
+
+    symbol = re.sub(r"\W", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
+    functions = [function(symbol, tuple(blocks), bodies[0].module.entry.frames)]
+    for number, body in enumerate(bodies):
+        functions += (_given_its_place(f, number) for f in body.module.functions.values())
+    return Module({f.attrs["sym_name"]: f for f in functions})
+
+
+def _parameters(body: Body) -> Sequence[Value]:
+    return body.module.entry.regions[0][0].args
+
+
+def _renamed(body_number: int, name: str) -> str:
+    return f"body{body_number}_{name}"
+
+
+def _word(code: Builder, row: Value, at: int, type_: Type, *, divisible: bool = False) -> Value:
+    word = code.load(row, code.integer(at, I32))
+    if isinstance(type_, Pointer):
+        hint = {"tt.divisibility": "16 : i32"} if divisible else {}
+        return code.value("tt.int_to_ptr", [word], type_, hint)
+    assert isinstance(type_, Number)
+    if type_ == I1:
+        return code.compare("ne", word, code.integer(0, I64))
+    if type_.bits < 64:
+        word = code.value("arith.trunci", [word], integer(type_.bits))
+    if type_.is_float:
+        return code.value("arith.bitcast", [word], type_)
+    if divisible:
+        # A hint on an integer is lost when its op is folded, but Triton can see through a product.
+        sixteenth = code.value("arith.shrsi", [word, code.integer(4, type_)])
+        return code.value("arith.muli", [sixteenth, code.integer(16, type_)])
+    return word
+
+
+def _coordinates(code: Builder, program: Value, grid: Sequence[Value]) -> list[Value]:
+    line = code.value("arith.divsi", [program, grid[0]])
+    return [
+        code.value("arith.remsi", [program, grid[0]]),
+        code.value("arith.remsi", [line, grid[1]]),
+        code.value("arith.divsi", [line, grid[1]]),
+    ]
+
+
+def _given_its_place(original: Op, body_number: int) -> Op:
+    """The function with six more parameters, which stand for its program ids and its grid."""
+    place = tuple(Value("place", I32) for _ in range(6))
+    stand_ins: dict[Value, Value] = {}
+
+    def drop_queries(op: Op) -> Iterator[Op]:
+        if op.name in _GRID_QUERIES:
+            stand_ins[op.results[0]] = place[_GRID_QUERIES[op.name] + op.attrs["axis"]]
+        else:
+            yield op
+
+    def pass_on(op: Op) -> Iterator[Op]:
+        operands = tuple(stand_ins.get(value, value) for value in op.operands)
+        if op.name == "tt.call":
+            operands += place
+            op = with_attrs(op, {"callee": "@" + quoted(_renamed(body_number, op.attrs["callee"]))})
+        yield dataclasses.replace(op, operands=operands)
+
+    first, *others = rewritten(rewritten(original.regions[0], drop_queries), pass_on)
+    return function(
+        _renamed(body_number, original.attrs["sym_name"]),
+        (dataclasses.replace(first, args=first.args + place), *others),
+        original.frames,
+        returns=original.attrs["function_type"][1],
+        private=True,
+        noinline=original.attrs.get("noinline", False)
+        and original.attrs.get("sym_visibility") == "private",
+    )

@@ -1,0 +1,57 @@
+"""Seeded random programs over overlapping views of a few buffers."""
+
+import random
+
+import torch
+import triton
+
+from tests.fuse.kernels import affine, axpy, row_sums
+
+_BUFFERS, _LENGTH = 3, 1024
+
+
+def buffers(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(_LENGTH, generator=generator).cuda() for _ in range(_BUFFERS)]
+
+
+def run(seed, memory, steps=30):
+    """Changes `memory`, and returns the tensors and numbers that it computed on the way."""
+    rng, seen = random.Random(seed), []
+
+    def views(*sizes):
+        """They never overlap each other, as that would be a race within one launch."""
+        places = rng.sample(range(_BUFFERS), len(sizes))
+        starts = (rng.choice([0, 0, 64, 128, 256, rng.randrange(512)]) for _ in sizes)
+        return [memory[b][at : at + n] for b, at, n in zip(places, starts, sizes, strict=True)]
+
+    for _ in range(steps):
+        n, scalar = rng.choice([1, 64, 64, 64, 100, 128]), rng.uniform(-1, 1)
+        x, y = views(n, n)
+        match rng.randrange(12):
+            case 0 | 1 | 2:
+                axpy[(triton.cdiv(n, 64),)](x, y, scalar, n)
+            case 3 | 4:
+                x, y = views(2 * n, n)
+                affine[(triton.cdiv(n, 32),)](
+                    x[::2], y, scalar, n, 2, 32, num_warps=rng.choice([1, 4])
+                )
+            case 5:
+                row_sums[(2,)](*views(256, 2), 128, 128)
+            case 6:
+                y.mul_(scalar).add_(x)
+            case 7:
+                axpy[(triton.cdiv(n, 64),)](x * scalar, y, 0.5, n)
+            case 8:
+                seen.append(x - y)
+            case 9:
+                y.copy_(x.flip(0))
+            case 10:
+                y[::2].neg_()
+            case _:
+                seen.append(x.max().item() if rng.random() < 0.3 else x.sort().values)
+    return seen
+
+
+def flattened(memory, seen):
+    return torch.cat([torch.as_tensor(part, device="cuda").flatten() for part in (*memory, *seen)])

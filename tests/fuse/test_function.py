@@ -1,0 +1,266 @@
+"""`tw.fuse` keeps a function's meaning, and fuses what it can."""
+
+import threading
+
+import pytest
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tilewright as tw
+from tests.fuse import programs
+from tests.fuse.kernels import affine, axpy, copy_tile, row_sums, square_product, through_table
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def ones(count, size=64):
+    return [torch.ones(size, device="cuda") for _ in range(count)]
+
+
+def add_into(x, y, **options):
+    return axpy[(triton.cdiv(x.numel(), 64),)](x, y, 1.0, x.numel(), **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_with_aliasing_keep_their_bits(seed):
+    plain, fused = programs.buffers(seed), programs.buffers(seed)
+    expected = programs.flattened(plain, programs.run(seed, plain))
+    assert torch.equal(programs.flattened(fused, tw.fuse(programs.run)(seed, fused)), expected)
+
+
+def test_different_kernels_share_a_launch_and_dependent_ones_follow():
+    @tw.fuse
+    def layers(xs, scale):
+        """Two steps for each tensor."""
+        sums = []
+        for x in xs:
+            half, total = torch.empty_like(x), x.new_empty(1)
+            affine[(1,)](x, half, scale, 64, 1, BLOCK=64)
+            row_sums[(1,)](half, total, 64, 64)
+            add_into(shared, x)
+            sums.append(total)
+        return sums
+
+    (shared,) = ones(1)
+    for scale in 1.0, 2.0:
+        xs = ones(20)
+        assert [total.item() for total in layers(xs, scale)] == [64 * (0.5 + scale)] * 20
+        assert all(x.eq(2).all() for x in xs)
+        assert layers.launches == 2
+    text = layers.explain()
+    assert "60 pieces of work ran as 2 launches" in text
+    assert "20 x row_sums at test_function.py:" in text
+    assert "reads `x`, which overlaps `out` that affine at test_function.py" in text
+    assert layers.__doc__ == "Two steps for each tensor."
+
+
+def test_it_decorates_methods_and_nests():
+    class Model:
+        @tw.fuse
+        def update(self, xs, ys):
+            tw.fuse(add_into)(xs[0], ys[0])
+            tw.foreach(axpy, 1, xs[1:], ys[1:], 1.0, 64)
+
+    ys = ones(3)
+    Model().update(ones(3), ys)
+    assert Model.update.launches == 1
+    assert all(y.eq(2).all() for y in ys)
+
+
+def test_a_torch_op_waits_only_for_what_it_touches():
+    (x, y, z, other) = ones(4)
+
+    @tw.fuse
+    def step(read):
+        add_into(x, y)
+        total = read.sum()
+        add_into(x, z)
+        return total
+
+    assert (step(other).item(), step.launches) == (64, 1)
+    assert (step(x).item(), step.launches) == (64, 1)
+    assert (step(y).item(), step.launches) == (4 * 64, 2)
+    assert "comes after `sum.default` at test_function.py" in step.explain()
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda y: y.tolist()[0],
+        lambda y: y.cpu()[0].item(),
+        lambda y: float(repr(y)[8]),
+        lambda y: y.view(8, 8).T.reshape(-1)[0].item(),
+        lambda y: torch.mv(y[None], y / 128, out=y.new_empty(1)).item(),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_every_way_to_look_sees_the_result(look, mode):
+    x, y = ones(2)
+
+    def step():
+        add_into(x, y)
+        return look(y)
+
+    with mode():
+        assert tw.fuse(step)() == 2
+
+
+def test_memory_outlives_a_tensor_that_is_given_other_data():
+    x, y = ones(2)
+
+    @tw.fuse
+    def step():
+        add_into(x, y)
+        x.data = x.new_zeros(64)
+        return [x.new_full((64,), 7.0) for _ in range(4)]
+
+    step()
+    assert y.eq(2).all()
+
+
+def test_what_came_before_an_exception_has_run():
+    x, y = ones(2)
+    with pytest.raises(ZeroDivisionError):
+        tw.fuse(lambda: (add_into(x, y), 1 / 0))()
+    assert y.eq(2).all()
+
+
+def test_a_kernel_that_follows_addresses_is_a_barrier():
+    x, y, out = ones(3)
+    table = torch.tensor([y.data_ptr()], device="cuda")
+    step = tw.fuse(lambda: (add_into(x, y), through_table[(1,)](table, out), add_into(x, y)))
+    step()
+    assert (out[0].item(), y[0].item(), step.launches) == (2, 3, 3)
+    assert "is not fused: it follows addresses that are not arguments" in step.explain()
+
+
+def test_a_launch_that_cannot_be_fused_still_lets_the_others_meet():
+    (x,), ys, outs = ones(1), ones(3), ones(3)
+
+    @tw.fuse
+    def step():
+        for y, out in zip(ys, outs, strict=True):
+            add_into(x, y)
+            copy_tile[(1,)](TensorDescriptor.from_tensor(y, [16]), out)
+            add_into(x, out)
+
+    step()
+    assert [out[15:17].tolist() for out in outs] == [[3, 2]] * 3
+    assert step.launches == 1 + 3 + 1
+    assert "`source` is a descriptor made on the host" in step.explain()
+
+
+def test_launches_stay_apart_where_fusing_would_cost():
+    x, *ys = ones(4)
+    a, out = (torch.ones(128, 128, device="cuda", dtype=torch.float16) for _ in range(2))
+
+    @tw.fuse
+    def step():
+        add_into(x, ys[0])
+        add_into(x, ys[1], num_warps=2)
+        square_product[(1,)](a, a, out, 128)
+        add_into(x, ys[2])
+
+    step()
+    assert step.launches == 3
+    assert out.eq(128).all() and all(y.eq(2).all() for y in ys)
+    assert "num_warps=2" in step.explain()
+    assert "square_product would cut the occupancy of axpy" in step.explain()
+
+
+def test_compiled_kernels_and_matmuls_are_heard():
+    x, *ys = ones(4)
+    a, b = torch.randn(4, 16, 64, device="cuda").half(), torch.randn(64, 64, device="cuda").half()
+
+    def step():
+        kernel = add_into(x, ys[0])
+        for y in ys[1:]:
+            kernel[1, 1, 1](x, y, 1.0, 64, 64)
+        return [tw.matmul(rows, b, plan={"tma": False}) for rows in a]
+
+    expected, fused = step(), tw.fuse(step)
+    assert all(map(torch.equal, fused(), expected))
+    assert all(y.eq(3).all() for y in ys)
+    assert fused.launches <= 2
+
+
+def test_streams_keep_their_order():
+    x, y, z = ones(3)
+    side = torch.cuda.Stream()
+
+    @tw.fuse
+    def step():
+        add_into(x, y)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            add_into(y, z)
+        torch.cuda.current_stream().wait_stream(side)
+        add_into(z, x)
+
+    step()
+    assert (x[0].item(), step.launches) == (4, 3)
+
+
+def test_in_a_cuda_graph():
+    xs, ys = ones(3), ones(3)
+
+    @tw.fuse
+    def step():
+        for x, y in zip(xs, ys, strict=True):
+            add_into(x * 2, y)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    xs[1].fill_(10)
+    graph.replay()
+    assert ([y[0].item() for y in ys], step.launches) == ([5, 23, 5], 2)
+
+
+def test_autograd_sees_through_it():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            out = x.clone()
+            add_into(x, out)
+            return out
+
+        @staticmethod
+        def backward(ctx, grad):
+            return Doubled.forward(None, grad.contiguous())
+
+    x = torch.randn(64, device="cuda", requires_grad=True)
+    tw.fuse(lambda: (Doubled.apply(x * 3) * x).sum().backward())()
+    torch.testing.assert_close(x.grad, 12 * x)
+
+
+def test_a_compiled_function_inside():
+    x, y = ones(2)
+    triple = torch.compile(lambda t: t * 3, backend="eager")
+    assert tw.fuse(lambda: (add_into(x, y), triple(y))[1])().eq(6).all()
+
+
+def test_other_threads_launch_as_usual():
+    x, y, z = ones(3)
+
+    @tw.fuse
+    def step():
+        add_into(x, y)
+        worker = threading.Thread(target=add_into, args=(x, z))
+        worker.start()
+        worker.join()
+
+    step()
+    assert y.eq(2).all() and z.eq(2).all()
+    assert "1 piece of work" in step.explain()
+
+
+def test_mistakes():
+    with pytest.raises(tw.UsageError, match="takes a function"):
+        tw.fuse(3)
+    with pytest.raises(tw.UsageError, match="has been called"):
+        tw.fuse(print).explain()
+    with pytest.raises(ValueError, match="cpu tensor"):
+        tw.fuse(add_into)(torch.ones(64), *ones(1))
