@@ -1,0 +1,1 @@
+"""Observes the work that a process gives to its GPU, without changing it."""

@@ -1,0 +1,111 @@
+"""Starts and stops CUPTI, which serves one profiler at a time."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import triton
+
+from tilewright.capture.launcher import caller
+from tilewright.capture.patching import once_imported, redirected, replaced
+from tilewright.capture.probe.library import probe
+from tilewright.errors import SetupError, UsageError
+
+_ALREADY_SUBSCRIBED = 39
+
+
+def rival() -> str | None:
+    """The other profiler that is active, if there is one."""
+    proton = sys.modules.get("triton.profiler.flags")
+    if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+        return "torch.profiler"
+    if proton and proton.flags.profiling_on:
+        return "Proton"
+    injected = ("CUDA_INJECTION64_PATH", "NV_COMPUTE_PROFILER_PERFWORKS_DIR")
+    return "Nsight or another CUDA tool" if any(map(os.environ.get, injected)) else None
+
+
+@contextlib.contextmanager
+def keeping_rivals_out() -> Iterator[None]:
+    """Another profiler would take CUPTI's records, and both would be silently incomplete."""
+    if name := rival():
+        raise UsageError(
+            f"{caller()}: another profiler is active ({name}), and a GPU serves one at a time: "
+            "stop it before profiling with tilewright"
+        )
+
+    def refusal(name: str) -> Callable[..., NoReturn]:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise UsageError(
+                f"{caller()}: {name} cannot start while another profiler is active (tilewright's), "
+                "since a GPU serves one at a time"
+            )
+
+        return refuse
+
+    kineto = torch.autograd.profiler.profile
+    with (
+        replaced(kineto, "_prepare_trace", refusal("torch.profiler")),
+        once_imported("triton.profiler.profile", lambda m: redirected(m.start, refusal("Proton"))),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def timing() -> Iterator[None]:
+    """The probe hears of all work that the GPUs of this process finish in the block."""
+    library = _library()
+    status = probe().tw_start_timing(library._handle)
+    if status == _ALREADY_SUBSCRIBED:  # a profiler that has stopped never lets go by itself
+        for path in _loaded_copies():
+            ctypes.CDLL(path).cuptiFinalize()
+        status = probe().tw_start_timing(library._handle)
+    if status == _ALREADY_SUBSCRIBED:
+        raise UsageError(f"{caller()}: another profiler is active, and a GPU serves one at a time")
+    if status:
+        text = ctypes.c_char_p(b"it is older than CUDA 12")
+        if status > 0:
+            library.cuptiGetResultString(status, ctypes.byref(text))
+        raise SetupError(
+            f"CUPTI cannot time this GPU ({(text.value or b'').decode()}). With a target, such as "
+            "`--target h100`, times are predicted instead"
+        )
+    try:
+        yield
+    finally:
+        probe().tw_stop_timing()
+        if os.environ.get("TW_FINALIZE") == "1":
+            library.cuptiFinalize()
+
+
+def devices_in_use() -> list[int]:
+    """Touching any other would give this process a context on it."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [d for d in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(d)]
+
+
+def _loaded_copies() -> list[str]:
+    with Path("/proc/self/maps").open() as maps:
+        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/libcupti" in line}
+    return sorted(paths, key=lambda path: "/triton/" in path)
+
+
+def _library() -> ctypes.CDLL:
+    """Torch's copy if it has one, which matches its CUDA."""
+    if torch.version.hip:
+        raise SetupError(
+            "only NVIDIA GPUs can be timed. With a target, such as `--target h100`, the script "
+            "runs on the CPU and times are predicted"
+        )
+    major = str(torch.version.cuda).partition(".")[0]
+    bundled = Path(triton.__file__).parent / "backends/nvidia/lib/cupti/libcupti.so"
+    for name in (*_loaded_copies(), f"libcupti.so.{major}", str(bundled)):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name)
+    raise SetupError("timing needs libcupti, which was not found: pip install nvidia-cuda-cupti")

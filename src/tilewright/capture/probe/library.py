@@ -1,0 +1,108 @@
+"""The C interface of the native probe."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.capture.extension import extension_library
+
+EAGER, UNKNOWN_NODE = -1, -2  # in place of the scope in which a graph's node was captured
+HIDDEN_SITE = 1  # marks the work that the observer itself submits
+
+_READER = (c_int64, c_int64, c_char_p, c_int64)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "tw_clear": (None, c_int64),
+    "tw_site_address": (c_void_p,),
+    "tw_scope": (c_int64,),
+    "tw_set_scope": (None, c_int64),
+    "tw_watch_ops": (None, c_char_p, c_bool),
+    "tw_unwatch_ops": (None,),
+    "tw_simulate_launch": (None,),
+    "tw_simulate_capture": (None, c_int64),
+    "tw_simulate_replay": (None, c_int64),
+    "tw_start_timing": (c_int, c_void_p),
+    "tw_stop_timing": (None,),
+    "tw_flush": (None, c_bool),
+    "tw_submitted": (c_int64,),
+    "tw_lost": (c_int64,),
+    "tw_guard_against_signals": (None, c_int),
+    "tw_die_of": (None, c_int),
+    **{f"tw_read_{what}": _READER for what in ("totals", "events", "name", "inputs", "outputs")},
+}
+_EVENT = np.dtype([(name, np.int64) for name in ("total", "visit", "stream", "start_ns", "end_ns")])
+
+_library: ctypes.CDLL | None = None
+
+
+@dataclass(frozen=True)
+class Total:
+    """All the work that has one name and one origin."""
+
+    scope: int  # for a graph's node, the scope of the replay
+    captured_scope: int
+    site: int  # of a Triton launch, or 0
+    call: int  # of a torch op, or 0
+    first: int  # whether this work is the first that the call submits
+    name: str
+    device: int
+    count: int
+    time_ns: int
+    overlap_ns: int  # while the work before it on its stream still ran
+    copied_bytes: int
+
+
+def load(announce: Callable[[str], None]) -> None:
+    global _library
+    if _library is None:
+        path = extension_library(Path(__file__).parent / "native", "the profiler", announce)
+        library = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+        _library = library
+
+
+def probe() -> ctypes.CDLL:
+    assert _library is not None, "the probe is not loaded"
+    return _library
+
+
+class SiteMarks(threading.local):
+    """`site[0]` labels the work that this thread submits. Writing it is cheaper than a call."""
+
+    def __init__(self) -> None:
+        word = (ctypes.c_char * 8).from_address(probe().tw_site_address())
+        self.site = memoryview(word).cast("B").cast("q")
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        before, self.site[0] = self.site[0], HIDDEN_SITE
+        try:
+            yield
+        finally:
+            self.site[0] = before
+
+
+def read(what: str, number: int = 0) -> bytes:
+    reader = getattr(probe(), f"tw_read_{what}")
+    buffer = ctypes.create_string_buffer(reader(number, None, 0))
+    reader(number, buffer, len(buffer))
+    return buffer.raw
+
+
+def totals() -> list[Total]:
+    rows = np.frombuffer(read("totals"), np.int64).reshape(-1, 11).tolist()
+    names = {n: read("name", n).decode(errors="replace") for n in {row[5] for row in rows}}
+    return [Total(*row[:5], names[row[5]], *row[6:]) for row in rows]  # type: ignore[call-arg, arg-type]
+
+
+def events() -> np.ndarray:
+    """The timeline. `total` is an index into `totals()`."""
+    return np.frombuffer(read("events"), _EVENT)

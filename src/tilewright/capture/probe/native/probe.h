@@ -1,0 +1,46 @@
+// The probe attributes each piece of GPU work to the scope, Triton launch or torch op behind it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#define TW_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace tw {
+
+constexpr int64_t kEager = -1;        // in place of the scope of a graph's node
+constexpr int64_t kUnknownNode = -2;  // likewise, for a graph that was captured unobserved
+
+// What the host was doing when it submitted some work.
+struct Origin {
+  int32_t scope = 0, visit = 0;  // a visit is one entry into a scope
+  int32_t site = 0;              // a number that Python gives to a Triton launch
+  int32_t call = 0;              // a torch op with its shapes
+  bool first = false;            // whether this is the first work of that call
+};
+
+// A kernel, a copy or a fill that has ended.
+struct Work {
+  std::string_view name;
+  int64_t device = 0, stream = 0, start_ns = 0, end_ns = 0, bytes = 0;
+};
+
+// Of this thread. It counts as a submission of the torch op under way.
+Origin current_origin();
+
+// `node` is null unless the work is part of a graph. Then `origin` is that of the replay.
+void add_work(const Work& work, const Origin& origin, const Origin* node);
+
+// With no GPU to report work, it is added as it is submitted, and takes no time.
+void simulate_work(const Origin& origin);
+inline std::atomic<bool> simulating = false;
+
+inline thread_local int64_t current_site = 0;
+
+// Numbers the descriptions of torch calls, from 1. The outputs are known only when a call ends.
+int32_t intern_call(const std::string& inputs);
+void describe_outputs(int32_t call, const std::string& outputs);
+
+}  // namespace tw

@@ -1,0 +1,230 @@
+"""`tilewright profile`."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TextIO
+
+from tilewright.check.console import Console
+from tilewright.check.render import Style
+from tilewright.cli import process, script
+from tilewright.cli.exit_code import ExitCode
+from tilewright.errors import TilewrightError, UsageError
+from tilewright.hardware import find_gpu
+from tilewright.profile.report import diff, files, ranks, stored, table
+from tilewright.profile.report.files import Output
+from tilewright.profile.result import Profile
+
+_KINDS = {
+    "json": "the profile as JSON, which --diff and --merge read",
+    "html": "a page with a roofline plot",
+    "perfetto": "a timeline for ui.perfetto.dev",
+    "hatchet": "a tree for proton-viewer",
+}
+_DEFAULT_FOR_RANKS = "tilewright-profile.json"
+_EPILOG = """\
+The script's output passes through, and the table goes to stderr. A FILE of `-` is stdout.
+Under torchrun, each rank writes FILE with .rankN in its name, and the last to end merges them.
+
+exit codes:
+  0    the script ended well
+  2    bad usage, or a construct that cannot be run
+  3    the script failed; the profile holds what ran until then
+  130  interrupted, likewise
+"""
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "profile",
+        help="show how far each kernel is from the GPU's limit",
+        description="Times every kernel of a script, and counts its FLOPs and bytes. With no GPU, "
+        "it counts on the CPU and predicts times.",
+        usage="%(prog)s [options] (script.py | -m module) [args ...]\n"
+        "       %(prog)s [options] --diff A B\n"
+        "       %(prog)s [options] --merge FILE [FILE ...]",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--target", metavar="GPU", help="use no GPU, and predict for this one (default: h100)")
+    for kind, text in _KINDS.items():
+        add(f"--{kind}", metavar="FILE", help=f"write {text}")
+    add(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="write what the name ends in: .json, .html, .trace.json or .hatchet; may be repeated",
+    )
+    add(
+        "--top",
+        type=int,
+        default=table.DEFAULT_TOP,
+        metavar="N",
+        help="rows in each table; 0 is all (default: %(default)s)",
+    )
+    add("--ring-bytes", type=int, metavar="N", help="room for device records (default: 32 MiB)")
+    stored_input = parser.add_mutually_exclusive_group().add_argument
+    stored_input("--diff", nargs=2, metavar=("A", "B"), help="compare two profiles")
+    stored_input(
+        "--merge", nargs="+", metavar="FILE", help="report on one profile, or on those of ranks"
+    )
+    script.add_script_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.top < 0:
+        raise UsageError(f"--top must be 0 or more, not {flags.top}")
+    outputs = [Output.named(k, name) for k in _KINDS if (name := getattr(flags, k)) is not None]
+    outputs += map(Output.by_suffix, flags.output)
+    if len({output.path for output in outputs}) < len(outputs):
+        raise UsageError("two outputs go to the same place: give each its own file")
+    if flags.diff or flags.merge:
+        return _report_on_stored(flags, outputs)
+    program = script.given_script(flags)
+    if flags.target is not None:
+        find_gpu(flags.target)
+    with contextlib.ExitStack() as streams:
+        stderr = streams.enter_context(process.own_copy(2))
+        takes_stdout = any(output.path is None for output in outputs)
+        stdout = streams.enter_context(process.reserve_stdout()) if takes_stdout else None
+        return _Run(flags, outputs, stdout, Console(stderr)).profile(program)
+
+
+def _report_on_stored(flags: argparse.Namespace, outputs: Sequence[Output]) -> int:
+    if flags.script or flags.module is not None or flags.target or flags.ring_bytes:
+        raise UsageError("--diff and --merge read stored profiles, and run no script")
+    names = flags.diff or flags.merge
+    read = {os.path.realpath(name) for name in names}
+    if any(output.path and os.path.realpath(output.path) in read for output in outputs):
+        raise UsageError("an output would replace one of the profiles that are read")
+    parts = [stored.load(name) for name in names]
+    stream = sys.stderr if any(output.path is None for output in outputs) else sys.stdout
+    style = Style.for_stream(stream)
+    if flags.diff:
+        if any(output.kind != "json" for output in outputs):
+            raise UsageError("--diff writes only a table, and --json")
+        text = diff.diff_text(parts[0], parts[1], style, flags.top)
+        contents = [json.dumps(diff.diff_json(*parts), indent=2) + "\n" for _ in outputs]
+    else:
+        profile = ranks.merge(parts) if len(parts) > 1 else parts[0]
+        text = table.profile_text(profile, style, flags.top)
+        contents = [files.content(profile, output.kind) for output in outputs]
+    print(text, file=stream)
+    for output, content in zip(outputs, contents, strict=True):
+        if output.path:
+            files.write_text(output.path, content)
+        else:
+            sys.stdout.write(content)
+    return ExitCode.CLEAN
+
+
+class _Run:
+    """One script's run. It can end in many ways and on any thread, and reports exactly once."""
+
+    def __init__(
+        self,
+        flags: argparse.Namespace,
+        outputs: list[Output],
+        stdout: TextIO | None,
+        console: Console,
+    ) -> None:
+        from tilewright.profile.session import Profiler
+
+        self._outputs, self._stdout, self._console, self._top = outputs, stdout, console, flags.top
+        self._profiler = Profiler(flags.target, flags.ring_bytes, console)
+        self._job = ranks.Job.from_environment()
+        self._pid = os.getpid()
+        self._finishing = threading.RLock()
+        self._code: ExitCode | None = None
+        if self._job:
+            if not any(output.kind == "json" and output.path for output in outputs):
+                outputs.append(Output.named("json", _DEFAULT_FOR_RANKS))
+            self._job.forget_earlier_run(outputs)
+
+    def profile(self, program: script.Script) -> int:
+        from tilewright.capture.probe.signals import before_dying
+
+        self._profiler.start()
+        before_dying(self._on_signal)
+        with process.on_interrupt(self._on_interrupt):
+            try:
+                with process.on_abrupt_exit(self._on_exit):
+                    hook = sys.excepthook
+                    failure = script.run_script(program)
+                    self._show_failure(failure, hooked=sys.excepthook is not hook)
+                    script.wait_for_leftovers()
+            except KeyboardInterrupt:
+                self._on_interrupt()
+        if os.getpid() != self._pid:  # the script forked, and its child ran to the end
+            status = failure.code if isinstance(failure, SystemExit) else None
+            process.exit_now(status if isinstance(status, int) else int(failure is not None))
+        if isinstance(failure, TilewrightError):
+            return self._finish(ExitCode.CANNOT_CHECK, "failed")
+        return self._on_exit(failure is not None)
+
+    def _show_failure(self, failure: BaseException | None, *, hooked: bool) -> None:
+        if isinstance(failure, TilewrightError):
+            self._console.announce(f"error: {failure}")
+            return
+        if hooked and failure is not None and not isinstance(failure, SystemExit):
+            failure = script.call_excepthook(failure)
+        process.flush_streams()
+        if failure is not None:
+            self._console.write(script.failure_text(failure, with_our_frames=False) + "\n")
+
+    def _on_exit(self, status: int) -> ExitCode:
+        if status:
+            return self._finish(ExitCode.SCRIPT_FAILED, "failed")
+        return self._finish(ExitCode.CLEAN, None)
+
+    def _on_interrupt(self) -> NoReturn:
+        if os.getpid() == self._pid:
+            self._finish(ExitCode.INTERRUPTED, "was interrupted", waits=False)
+        process.exit_now(ExitCode.INTERRUPTED)
+
+    def _on_signal(self, number: int) -> None:
+        self._finish(
+            ExitCode.SCRIPT_FAILED, f"was ended by {signal.Signals(number).name}", waits=False
+        )
+
+    def _finish(self, code: ExitCode, ending: str | None, *, waits: bool = True) -> ExitCode:
+        """Unless it `waits`, the GPU may be stuck, or the script still be at work."""
+        with self._finishing:
+            if self._code is None:
+                self._code = code
+                profile = self._profiler.stop() if waits else self._profiler.abandon()
+                if ending:
+                    profile.notices.append(f"the script {ending}: this is what ran until then")
+                try:
+                    self._publish(profile)
+                except UsageError as error:
+                    self._console.announce(f"error: {error}")
+                    self._code = ExitCode.CANNOT_CHECK
+            return self._code
+
+    def _publish(self, profile: Profile) -> None:
+        process.flush_streams()
+        shown: Profile | None = profile
+        if self._job:
+            shown = self._job.publish(profile, self._outputs)
+            self._console.announce(table.headline(profile))
+        if shown is None:
+            return
+        self._console.write(
+            table.profile_text(shown, Style.for_stream(self._console.stream), self._top)
+        )
+        for output in self._outputs:
+            if output.path is None:
+                print(files.content(shown, output.kind), end="", file=self._stdout, flush=True)
+            elif not self._job:
+                files.write(profile, output)

@@ -1,0 +1,1 @@
+"""Times kernels, and counts their FLOPs and bytes."""

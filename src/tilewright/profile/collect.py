@@ -1,0 +1,283 @@
+"""Joins the times that the probe has seen to the counts and the metrics."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from tilewright.capture.probe import library
+from tilewright.capture.probe.calls import read_call
+from tilewright.capture.probe.library import EAGER, HIDDEN_SITE, UNKNOWN_NODE, Total
+from tilewright.check.render import plural
+from tilewright.hardware import Gpu
+from tilewright.profile import counting, registry, torch_ops
+from tilewright.profile.count.flops import Flops
+from tilewright.profile.count.graph import reason_for
+from tilewright.profile.metrics import FLOPS_NAME, Key, Series
+from tilewright.profile.recorder import MAX_EVENTS, Recorder
+from tilewright.profile.registry import Path
+from tilewright.profile.result import Device, Metric, Profile, Row, by_kernel, scope_tree
+from tilewright.profile.roofline import WIDTHS, Work, peak_flops_per_s, work_of
+from tilewright.profile.timeline import Source, Timeline
+
+_PEAKS = {
+    "fp8 tensor": Flops(8, tensor_cores=True),
+    "fp16 tensor": Flops(16, tensor_cores=True),
+    "tf32 tensor": Flops(32, tensor_cores=True),
+    "fp32": Flops(32, tensor_cores=False),
+    "fp64 tensor": Flops(64, tensor_cores=True),
+}
+_UNSEEN_GRAPH = "its graph was captured before the profile began"
+_COPY_TRAFFIC = {"Memcpy DtoD": 2, "Memset": 1}  # the others cross a link, which is their limit
+
+
+def collect(recorder: Recorder, notices: Iterable[str]) -> Profile:
+    events, totals = library.events(), library.totals()
+    rows = _Rows(recorder, totals).all()
+    series = recorder.metrics.settled()
+    own: dict[tuple[Path, str | None], dict[str, Any]] = collections.defaultdict(dict)
+    metrics = [_metric(key, each) for key, each in series.items()]
+    for metric in metrics:
+        own[metric.scope, metric.kernel][metric.name] = metric.total
+
+    direct: dict[Path, list[Row]] = collections.defaultdict(list)
+    sources: list[Source | None] = []
+    for total, row in zip(totals, rows, strict=True):
+        path = registry.paths[_scope_of(total)]
+        replayed = path[len(registry.paths[total.scope]) :]
+        sources.append(Source(row, total.device, replayed) if row else None)
+        direct[path] += [row] if row else []
+    for path, found in direct.items():
+        direct[path] = [
+            _with_metrics(recorder, row, {} if row.op else own.get((path, row.name), {}))
+            for row in by_kernel(found)
+        ]
+    entries = {registry.paths[scope]: count for scope, count in list(recorder.entries.items())}
+    scopes = [
+        replace(scope, total=_with_metrics(recorder, scope.total, own.get((scope.path, None), {})))
+        for scope in scope_tree(direct, entries | {(): 1})
+    ]
+    if len(events) >= MAX_EVENTS:
+        notices = [
+            *notices,
+            f"the timeline ends after {MAX_EVENTS:,} kernels; totals have them all",
+        ]
+    return Profile(
+        device=_device(recorder.gpu),
+        predicted=recorder.virtual,
+        kernels=by_kernel([row for found in direct.values() for row in found]),
+        scopes=scopes,
+        metrics=sorted(metrics, key=lambda each: (each.scope, each.kernel or "", each.name)),
+        dropped_records=recorder.dropped,
+        notices=[*notices, *_notices(recorder, any(rows))],
+        rank=None,
+        run=None,
+        ranks=[],
+        timeline=Timeline(sources, events, recorder.visits, registry.paths, recorder.virtual),
+    )
+
+
+def _scope_of(total: Total) -> int:
+    if total.captured_scope in (EAGER, UNKNOWN_NODE):
+        return total.scope
+    return registry.joined(total.scope, total.captured_scope)
+
+
+class _Rows:
+    def __init__(self, recorder: Recorder, totals: list[Total]) -> None:
+        self._recorder, self._totals = recorder, totals
+        self._evaluator = counting.Evaluator(has_gpu=recorder.has_gpu)
+        self._call = functools.cache(read_call)
+        self._call_work = functools.cache(
+            lambda number: torch_ops.work_of_call(recorder.gpu, self._call(number))
+        )
+        self._groups: dict[tuple[int, int, int], list[Total]] = collections.defaultdict(list)
+        for total in totals:
+            self._groups[_scope_of(total), total.site, total.call].append(total)
+
+    def all(self) -> list[Row | None]:
+        """One for each total, or None for one that is not the user's work."""
+        return [self._row(total) for total in self._totals]
+
+    def _row(self, total: Total) -> Row | None:
+        if total.site == HIDDEN_SITE:
+            return None
+        if total.site:
+            return self._triton(total)
+        call = self._call(total.call) if total.call else None
+        if call and self._recorder.virtual and not call.launches_work:
+            return None
+        row = self._timed(total, total.name or (call.name if call else ""), call and call.name)
+        if total.copied_bytes:
+            traffic = total.copied_bytes * _COPY_TRAFFIC.get(total.name, 1)
+            work = work_of(self._recorder.gpu, {}, traffic, traffic)
+            if total.name not in _COPY_TRAFFIC:
+                work = Work(bytes=traffic, distinct_bytes=traffic)
+            return self._counted(row, work, "exact")
+        if call is None:
+            unseen = total.captured_scope == UNKNOWN_NODE
+            return replace(
+                row, notes=(_UNSEEN_GRAPH if unseen else "it is not Triton's or torch's",)
+            )
+        return self._torch(total, row)
+
+    def _timed(self, total: Total, name: str, op: Any = None) -> Row:
+        times = {"time_ns": total.time_ns, "overlap_ns": total.overlap_ns}
+        return Row(name=name, op=op, count=total.count, **times)  # type: ignore[arg-type]
+
+    def _counted(self, row: Row, work: Work, quality: str, notes: Iterable[str] = ()) -> Row:
+        return _with_work(replace(row, notes=tuple(notes)), work, quality, self._recorder.virtual)
+
+    def _triton(self, total: Total) -> Row:
+        site, scope = registry.sites[total.site], _scope_of(total)
+        row, counter = self._timed(total, site.name or total.name), site.kernel.counter
+        if site.failure or counter is None:
+            return replace(row, notes=(site.failure,))
+        notes = list(counter.doubts)
+        if counter.reads_memory:
+            launches = sum(each.count for each in self._groups[scope, total.site, 0])
+            records, work = self._recorder.counted.get((scope, total.site), (0, Work()))
+            if records != launches:
+                notes.append("the counts of some launches were lost")
+            if not records:
+                return replace(row, notes=tuple(notes))
+            # Launches in and out of graphs share their records, down to the last byte.
+            before = 0
+            for each in self._groups[scope, total.site, 0]:
+                if each is total:
+                    break
+                before += each.count
+            whole, earlier = work.times(before + total.count, records), work.times(before, records)
+            work = whole + earlier.times(-1)
+        else:
+            try:
+                counts = self._evaluator.counts(site)
+            except Exception as error:
+                return replace(row, notes=(reason_for(error),))
+            work = counting.work_from_counts(self._recorder.gpu, site, counts[None])
+            work = work.times(total.count)
+        return self._counted(row, work, "estimate" if notes else "exact", notes)
+
+    def _torch(self, total: Total, row: Row) -> Row:
+        """An op's work is put down to the slowest of its kernels."""
+        group, work = self._groups[_scope_of(total), 0, total.call], self._call_work(total.call)
+        if work is None:
+            return replace(row, notes=("torch's formula for it needs more than shapes",))
+        times: collections.Counter[str] = collections.Counter()
+        for each in group:
+            times[each.name] += -1 if each.copied_bytes else each.time_ns
+        if total.name != times.most_common(1)[0][0]:
+            return self._counted(row, Work(), "estimate")
+        calls = sum(each.count for each in group if each.first)
+        launches = sum(each.count for each in group if each.name == total.name)
+        return self._counted(row, work.times(calls * total.count, launches), "estimate")
+
+
+def _with_work(row: Row, work: Work, quality: str, predicted: bool) -> Row:
+    by_width = {
+        f"flops{bits}": sum((n for kind, n in work.flops.items() if kind.bits == bits), 0.0)
+        for bits in WIDTHS
+    }
+    time_ns = math.ceil(work.roofline_ns) if predicted else row.time_ns
+    return replace(
+        row,
+        **by_width,  # type: ignore[arg-type]
+        flops=sum(by_width.values()),
+        bytes=work.bytes,
+        distinct_bytes=work.distinct_bytes,
+        compute_ns=work.compute_ns,
+        memory_ns=work.memory_ns,
+        roofline_ns=work.roofline_ns,
+        time_ns=time_ns,
+        counted_ns=work.roofline_ns if predicted else time_ns,
+        counts=quality,
+    )
+
+
+def _with_metrics(recorder: Recorder, row: Row, metrics: dict[str, Any]) -> Row:
+    """FLOPs and bytes that the user declares take the place of those that were counted."""
+    row, gpu = replace(row, metrics=metrics), recorder.gpu
+    declared = {name: metrics[name] for name in metrics if FLOPS_NAME.fullmatch(name)}
+    if not declared and "bytes" not in metrics:
+        return row
+    counted = {bits: getattr(row, f"flops{bits}") or 0.0 for bits in WIDTHS}
+    widths = {int(name[5:]): flops for name, flops in declared.items() if name != "flops"}
+    changes: dict[str, Any] = {}
+    compute_ns, memory_ns = row.compute_ns or 0.0, row.memory_ns or 0.0
+    if declared:
+        flops = declared.get("flops", sum(widths.values()))
+        if not widths and row.flops:  # in the proportions that were counted
+            widths = {bits: amount * flops / row.flops for bits, amount in counted.items()}
+            compute_ns *= flops / row.flops
+        else:
+            kinds = {
+                Flops(bits, tensor_cores=True): n for bits, n in (widths or {16: flops}).items()
+            }
+            compute_ns = work_of(gpu, kinds, 0, 0).compute_ns
+        changes |= {"flops": flops, **{f"flops{bits}": widths.get(bits, 0.0) for bits in WIDTHS}}
+    if "bytes" in metrics:
+        changes |= {"bytes": metrics["bytes"], "distinct_bytes": metrics["bytes"]}
+        memory_ns = metrics["bytes"] / gpu.bandwidth_bytes_per_s * 1e9
+    roofline_ns = max(compute_ns, memory_ns)
+    predicts = recorder.virtual and math.isfinite(roofline_ns) and row.count
+    time_ns = math.ceil(roofline_ns) if predicts else row.time_ns
+    changes |= {"compute_ns": compute_ns, "memory_ns": memory_ns, "roofline_ns": roofline_ns}
+    changes["counted_ns"] = roofline_ns if predicts else time_ns
+    return replace(row, **changes, time_ns=time_ns, counts="declared")
+
+
+def _metric(key: Key, series: Series) -> Metric:
+    def plain(values: Any) -> Any:
+        return (values[..., 0] if values.shape[-1] == 1 else values).tolist()
+
+    return Metric(
+        name=key[2],
+        scope=registry.paths[key[0]],
+        kernel=key[1],
+        type=series.type,
+        count=series.count,
+        total=plain(series.total),
+        min=plain(series.least[0]),
+        max=plain(series.most[0]),
+        values=plain(series.latest),
+    )
+
+
+def _device(gpu: Gpu) -> Device:
+    return Device(
+        name=gpu.name,
+        title=gpu.title,
+        arch=gpu.arch,
+        sm_count=gpu.sm_count,
+        clock_khz=gpu.clock_khz,
+        memory_clock_khz=gpu.memory_clock_khz,
+        memory_bus_bits=gpu.memory_bus_bits,
+        bytes_per_s=gpu.bandwidth_bytes_per_s,
+        flops_per_s={name: peak_flops_per_s(gpu, kind) for name, kind in _PEAKS.items()},
+    )
+
+
+def _notices(recorder: Recorder, any_work: bool) -> Iterable[str]:
+    if recorder.fault:
+        yield f"the GPU failed, so its last kernels and records may be missing: {recorder.fault}"
+    if recorder.dropped:
+        yield (
+            f"the ring overflowed: {plural(recorder.dropped, 'record')} of metrics or counts "
+            "DROPPED. Give it more room with --ring-bytes or ring_bytes="
+        )
+    if lost := 0 if recorder.virtual else library.probe().tw_lost():
+        yield f"CUPTI lost the times of {plural(lost, 'kernel')}"
+    if replays := recorder.graphs.unseen_replays:
+        fate = (
+            "are missing"
+            if recorder.virtual
+            else "have times, but no counts or scopes of their own"
+        )
+        yield (
+            f"{plural(replays, 'replay')} of graphs captured before the profile began: their "
+            f"kernels {fate}. Capture inside a profile"
+        )
+    if not any_work:
+        yield "no kernel ran in this process, so NOTHING WAS PROFILED"

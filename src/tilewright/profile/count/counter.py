@@ -1,0 +1,134 @@
+"""A kernel's counting kernel."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.ir.build import Builder, function
+from tilewright.ir.nodes import Module, Op, Value
+from tilewright.ir.parse import parse_module
+from tilewright.ir.printer import print_module, quoted
+from tilewright.ir.types import I1, I32, I64, Pointer, shape_of
+from tilewright.profile.count import steering
+from tilewright.profile.count.flatten import LOAD, Flat, combiner_ops, flatten
+from tilewright.profile.count.graph import UncountableError
+from tilewright.profile.count.schedule import Block
+from tilewright.profile.count.tally import Column, Tally
+
+NAME = "tilewright_count"
+_RELAXED_ADD = {"atomic_rmw_op": "4 : i32", "sem": "1 : i32", "scope": "1 : i32"}
+
+
+@dataclass(frozen=True, eq=False)
+class Counter:
+    """`module` takes the kernel's `inputs`, its grid, and a pointer to an int64 for each column.
+
+    It adds the launch's counts to those integers, and writes nothing else. Any number of programs
+    can share the work.
+    """
+
+    module: Module
+    columns: tuple[Column, ...]
+    parameters: int  # how many the kernel has
+    inputs: tuple[int, ...]
+    reads_memory: bool
+    doubts: tuple[str, ...]  # why the counts are only an estimate
+    addressing: tuple[int, ...]  # the scalar parameters that addresses depend on
+    gathered: tuple[int, ...]  # the pointer parameters that are indexed by loaded values
+    must_differ: tuple[tuple[int, int], ...]  # a parameter that it reads, and one written earlier
+    largest_tile: int
+
+    @functools.cached_property
+    def text(self) -> str:
+        return print_module(self.module)
+
+
+def derive(ttir: str) -> Counter:
+    """Raises UncountableError."""
+    try:
+        return _derive(flatten(parse_module(ttir)))
+    except RecursionError:
+        raise UncountableError("its calls or branches nest too deeply") from None
+
+
+def _derive(flat: Flat) -> Counter:
+    graph, facts = flat.graph, steering.analyse(flat)
+    tally = Tally(flat, facts)
+    copies = {value: Value("%input", value.type) for value in (*flat.parameters, *flat.grid)}
+    needed: set[Value] = set()
+
+    def parameter(value: Value) -> Value:
+        needed.add(value)
+        return copies[value]
+
+    block, totals = Block(graph, graph.root, parameter), Value("%totals", Pointer(I64))
+    for place, value in enumerate(tally.totals.values()):
+        _add_to(block.code, totals, place, block.need(value))
+    block.code.op("tt.return")
+    # Whatever the analysis concluded, the user's memory is never written.
+    if not facts.unknowable.isdisjoint(v for op in block.written for v in op.results):
+        raise UncountableError("its counts depend on what the launch itself writes")
+
+    inputs = [place for place, value in enumerate(flat.parameters) if value in needed]
+    args = [*(copies[flat.parameters[i]] for i in inputs), *(copies[v] for v in flat.grid), totals]
+    entry = function(NAME, block.code.region(args), graph.frames)
+    callees = (
+        op.attrs["callee"] for op in combiner_ops(flat.module, entry) if op.name == "tt.call"
+    )
+    loads = [op for op in block.written if op.name == LOAD]
+    pairs = {(a, b) for op in loads for a in facts.sources[op] for b in facts.written_before[op]}
+    addressing, gathered = _addressing(flat, facts)
+    return Counter(
+        Module({NAME: entry, **{name: flat.module.functions[name] for name in callees}}),
+        columns=tuple(tally.totals),
+        parameters=len(flat.parameters),
+        inputs=tuple(inputs),
+        reads_memory=bool(loads) or any(isinstance(value.type, Pointer) for value in needed),
+        doubts=tuple(tally.doubts),
+        addressing=addressing,
+        gathered=gathered,
+        must_differ=tuple(sorted(pair for pair in pairs if min(pair) >= 0)),
+        largest_tile=max(
+            (math.prod(shape_of(v.type)) for op in block.written for v in op.results), default=1
+        ),
+    )
+
+
+def _add_to(code: Builder, totals: Value, place: int, amount: Value) -> None:
+    address = code.value("tt.addptr", [totals, code.integer(place, I32)])
+    always = code.value("arith.constant", (), I1, {"value": "true"})
+    code.op("tt.atomic_rmw", [address, amount, always], [I64], _RELAXED_ADD)
+
+
+def _addressing(flat: Flat, facts: steering.Steering) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    graph = flat.graph
+    used = steering.reachable((op.operands[0] for op in facts.sources), graph.inputs)
+    scalars = (i for i, v in enumerate(flat.parameters) if v in used and v.type in (I32, I64))
+    users: dict[Value, list[Value]] = {value: [] for value in used}
+    for value in used:
+        for each in graph.inputs(value):
+            users[each].append(value)
+    loaded = (v for op in facts.sources for v in op.results if v in used)
+    indirect = steering.reachable(loaded, users.__getitem__)
+    gathered = {p for op, ps in facts.sources.items() if op.operands[0] in indirect for p in ps}
+    return tuple(scalars), tuple(sorted(gathered - {steering.ELSEWHERE}))
+
+
+def followed_by(counter: Counter, ending: Module) -> Module:
+    """The counter, with a call of another kernel at its end.
+
+    That kernel's first parameter is the pointer to the totals. Its others become the last ones.
+    """
+    entry, last = counter.module.entry, ending.entry
+    body = entry.regions[0][0]
+    extra: Sequence[Value] = [Value("%extra", each.type) for each in last.regions[0][0].args[1:]]
+    name, code = last.attrs["sym_name"], Builder(entry.frames)
+    code.ops = list(body.ops[:-1])
+    code.op("tt.call", [body.args[-1], *extra], attrs={"callee": f"@{quoted(name)}"})
+    code.op("tt.return")
+    functions: dict[str, Op] = {
+        NAME: function(NAME, code.region([*body.args, *extra]), entry.frames),
+        name: function(name, last.regions[0], last.frames, private=True),
+    }
+    return Module({**counter.module.functions, **ending.functions, **functions})

@@ -1,0 +1,124 @@
+"""Follows the capture and the replays of CUDA graphs."""
+
+import collections
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tilewright.capture.patching import replaced
+from tilewright.capture.probe.library import SiteMarks, probe
+from tilewright.profile.metrics import Key, Reading
+from tilewright.profile.ring import Ring
+
+_ATTRIBUTE = "_tilewright_capture"
+_numbers = itertools.count(1)
+
+
+class Lane:
+    """Where work runs in order: in one graph, or outside any. It owns some words of the rings."""
+
+    def __init__(self) -> None:
+        self._borrowed: dict[tuple[Ring, int | None], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def scratch(self, ring: Ring, stream: int) -> torch.Tensor:
+        """Two counters that may run at the same time never share it."""
+        return self._words(ring, stream)[0]
+
+    def context(self, ring: Ring) -> torch.Tensor:
+        """The word that tells a record the scope of its replay."""
+        return ring.no_replay
+
+    def _words(self, ring: Ring, stream: int | None) -> tuple[torch.Tensor, torch.Tensor]:
+        if (ring, stream) not in self._borrowed:
+            self._borrowed[ring, stream] = ring.borrow(self)
+        return self._borrowed[ring, stream]
+
+
+class Capture(Lane):
+    """What each replay of a graph repeats, besides the work that the GPU reports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.number = next(_numbers)
+        self.entries: collections.Counter[int] = collections.Counter()  # by scope
+        self.readings: list[tuple[Key, Reading]] = []
+        self._contexts: dict[Ring, torch.Tensor] = {}
+        self._replayed_in: int | None = None
+
+    def context(self, ring: Ring) -> torch.Tensor:
+        return self._contexts.setdefault(ring, self._words(ring, None)[1])
+
+    def announce_replay(self, scope: int, marks: SiteMarks) -> None:
+        if scope != self._replayed_in:
+            self._replayed_in = scope
+            with marks.hidden():
+                for word in self._contexts.values():
+                    word.fill_(scope + 1)
+
+
+class Graphs:
+    def __init__(self, marks: SiteMarks, *, virtual: bool) -> None:
+        self._marks, self._virtual = marks, virtual
+        self._open: dict[int, Capture] = {}  # by the thread that began it
+        self._eager = Lane()
+        self.replays: collections.Counter[tuple[Capture, int]] = collections.Counter()
+        self.unseen_replays = 0  # of graphs that were captured before any profile
+
+    def capture(self) -> Capture | None:
+        """The capture that this thread's work goes into. Backward runs on another thread."""
+        if not self._open or not torch.cuda.is_current_stream_capturing():
+            return None
+        return self._open.get(threading.get_ident()) or next(iter(self._open.values()), None)
+
+    def lane(self) -> Lane:
+        return self.capture() or self._eager
+
+    @contextlib.contextmanager
+    def following(
+        self, before_capture: Callable[[], object], new_visit: Callable[[int], int]
+    ) -> Iterator[None]:
+        kind = torch.cuda.CUDAGraph
+        begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
+        library = probe()
+
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            before_capture()
+            with self._marks.hidden():  # torch fills in the state of its generators
+                begin(graph, *args, **kwargs)
+            capture = self._open[threading.get_ident()] = Capture()
+            setattr(graph, _ATTRIBUTE, capture)
+            if self._virtual:
+                library.tw_simulate_capture(capture.number)
+
+        def capture_end(graph: Any) -> None:
+            self._open.pop(threading.get_ident(), None)
+            library.tw_simulate_capture(0)
+            end(graph)
+
+        def replay_in_scope(graph: Any) -> None:
+            place, capture = library.tw_scope(), getattr(graph, _ATTRIBUTE, None)
+            if capture:
+                capture.announce_replay(place & 0xFFFFFFFF, self._marks)
+            library.tw_set_scope(new_visit(place))
+            try:
+                with self._marks.hidden() if self._virtual else contextlib.nullcontext():
+                    replay(graph)
+                if capture and self._virtual:
+                    library.tw_simulate_replay(capture.number)
+            finally:
+                library.tw_set_scope(place)
+            if capture is None:
+                self.unseen_replays += 1
+            elif capture.entries or capture.readings:
+                self.replays[capture, place & 0xFFFFFFFF] += 1
+
+        with (
+            replaced(kind, "capture_begin", capture_begin),
+            replaced(kind, "capture_end", capture_end),
+            replaced(kind, "replay", replay_in_scope),
+        ):
+            yield

@@ -1,0 +1,70 @@
+"""The files that a profile can be written as."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.check.outputs import STDOUT, require_writable
+from tilewright.errors import UsageError
+from tilewright.profile.report.hatchet import hatchet_json
+from tilewright.profile.report.page import page_html
+from tilewright.profile.report.perfetto import perfetto_json
+from tilewright.profile.report.stored import profile_json
+from tilewright.profile.result import Profile
+
+_SUFFIXES = {
+    ".trace.json": "perfetto",
+    ".pftrace": "perfetto",
+    ".json": "json",
+    ".html": "html",
+    ".hatchet": "hatchet",
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    kind: str
+    path: Path | None  # None is stdout
+
+    @classmethod
+    def named(cls, kind: str, name: str | os.PathLike[str]) -> "Output":
+        """Fixes and tests the path at once: a script may run for an hour, and change folder."""
+        if name == STDOUT:
+            return cls(kind, None)
+        require_writable(Path(name).absolute())
+        return cls(kind, Path(name).absolute())
+
+    @classmethod
+    def by_suffix(cls, name: str | os.PathLike[str]) -> "Output":
+        for suffix, kind in _SUFFIXES.items():
+            if isinstance(name, str | os.PathLike) and str(name).lower().endswith(suffix):
+                return cls.named(kind, name)
+        raise UsageError(
+            f"cannot tell what to write to {str(name)!r}: end the name in .json, .html, .hatchet, "
+            "or for Perfetto .trace.json"
+        )
+
+
+def content(profile: Profile, kind: str) -> str:
+    if kind == "html":
+        return page_html(profile)
+    if kind == "perfetto":
+        return json.dumps(perfetto_json(profile), separators=(",", ":")) + "\n"
+    data = profile_json(profile) if kind == "json" else hatchet_json(profile)
+    # With an indent, every recorded value would have a line of its own.
+    values = sum(len(metric.values) for metric in profile.metrics)
+    return json.dumps(data, indent=2 if values < 10_000 else None) + "\n"
+
+
+def write(profile: Profile, output: Output) -> None:
+    assert output.path is not None
+    write_text(output.path, content(profile, output.kind))
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,198 @@
+"""A profile as one self-contained page, with a roofline plot."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.profile.report import table
+from tilewright.profile.report import wording as say
+from tilewright.profile.result import Device, Profile, Row
+
+_WIDTH, _HEIGHT = 1080, 520
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, _WIDTH - 20, 20, _HEIGHT - 50
+_MAX_POINTS, _MAX_LABELS, _MAX_ROWS = 300, 14, 2000
+_LETTER, _LINE = 6.6, 15  # the size of a label's letters, near enough to keep labels apart
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """A logarithmic one, between two powers of ten."""
+
+    low: int
+    high: int
+    start: float
+    end: float
+
+    @classmethod
+    def around(cls, values: Sequence[float], start: float, end: float) -> "_Axis":
+        low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
+        return cls(math.floor(low), math.ceil(high), start, end)
+
+    def at(self, value: float) -> float:
+        share = (math.log10(value) - self.low) / (self.high - self.low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        powers = range(self.low, self.high + 1, (self.high - self.low) // 14 + 1)
+        return [(self.at(10.0**p), f"{10**p:,}" if 0 <= p < 7 else f"{10.0**p:g}") for p in powers]
+
+
+def page_html(profile: Profile) -> str:
+    kernels = profile.kernels[:_MAX_ROWS]
+    scopes = profile.scopes[1 : _MAX_ROWS + 1]
+    whole_ns = profile.scopes[0].total.time_ns or 1
+    return str(
+        _template().render(
+            profile=profile,
+            headline=table.headline(profile),
+            headings=table.headings(profile),
+            plot=_plot(profile, kernels, whole_ns),
+            kernels=[_line(profile, say.label(r), r.count, r, whole_ns) for r in kernels],
+            scopes=[
+                _line(profile, s.path[-1], s.entries, s.total, whole_ns) | {"depth": len(s.path)}
+                for s in scopes
+            ],
+            metrics=[
+                [
+                    m.name,
+                    table.metric_place(m),
+                    f"{m.count:,}",
+                    *map(say.metric, (m.total, m.min, m.max)),
+                ]
+                for m in profile.metrics[:_MAX_ROWS]
+            ],
+            ranks=table.rank_cells(profile),
+            footnotes=list(table.footnotes(profile, kernels)),
+            is_cut=max(len(profile.kernels), len(profile.scopes) - 1, len(profile.metrics))
+            > _MAX_ROWS,
+            max_rows=_MAX_ROWS,
+        )
+    )
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader(__package__, "templates")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template("page.html")
+
+
+def _line(profile: Profile, name: str, count: int, row: Row, whole_ns: int) -> dict[str, Any]:
+    return {
+        "name": name,
+        "title": row.name,
+        "bound": row.bound or "none",
+        "time_share": round(100 * row.time_ns / whole_ns, 1),
+        "cells": table.cells(profile, count, row),
+    }
+
+
+def _position(row: Row) -> tuple[float, float] | None:
+    """FLOPs for each distinct byte, and TFLOPS."""
+    if not (row.flops and row.distinct_bytes and row.flops_per_s):
+        return None
+    position = row.flops / row.distinct_bytes, row.flops_per_s / 1e12
+    return position if all(1e-30 < each < 1e30 for each in position) else None
+
+
+def _roofs(device: Device, rows: Sequence[Row]) -> dict[str, float]:
+    """In TFLOPS: the two usual ones, and any other that a kernel has to do with."""
+    unused = {
+        name
+        for name, key in (("fp8", "flops8"), ("tf32", "flops32"), ("fp64", "flops64"))
+        if not any(getattr(row, key) for row in rows)
+    }
+    names: dict[float, list[str]] = {}
+    for name, peak in device.flops_per_s.items():
+        if name.split()[0] not in unused:
+            names.setdefault(float(f"{peak / 1e12:.3g}"), []).append(name)
+    return {", ".join(same): peak for peak, same in names.items()}
+
+
+def _plot(profile: Profile, kernels: Sequence[Row], whole_ns: int) -> dict[str, Any]:
+    placed = [(at, row, p) for at, row in enumerate(kernels) if (p := _position(row))][:_MAX_POINTS]
+    roofs, slope = _roofs(profile.device, kernels), profile.device.bytes_per_s / 1e12
+    highest = max(roofs.values())
+    x = _Axis.around([0.5, 8 * highest / slope, *(p[0] for *_, p in placed)], _LEFT, _RIGHT)
+    y = _Axis.around([highest, slope / 2, *(p[1] for *_, p in placed)], _BOTTOM, _TOP)
+    first = max(10.0**x.low, 10.0**y.low / slope)
+    ramp = x.at(first), y.at(first * slope), x.at(highest / slope), y.at(highest)
+    points = [
+        {
+            "row": at,
+            "x": x.at(intensity),
+            "y": y.at(tflops),
+            "radius": round(4 + 10 * math.sqrt(min(max(row.time_ns / whole_ns, 0), 1)), 1),
+            "limit": y.at(max(min(tflops / (row.roofline_share or 1), highest), 10.0**y.low)),
+            "bound": row.bound,
+            "is_estimate": row.counts != "exact",
+            "name": say.shortened(row.op or say.label(row), 30),
+            "tip": _tip(profile, row, intensity),
+        }
+        for at, row, (intensity, tflops) in placed
+    ]
+    ceilings = [
+        {"x": x.at(max(peak / slope, first)), "y": y.at(peak), "text": f"{name}: {peak:,g} TFLOPS"}
+        for name, peak in roofs.items()
+        if peak > 10.0**y.low
+    ]
+    _place_labels(points, ceilings)
+    return {
+        "size": (_WIDTH, _HEIGHT),
+        "frame": (_LEFT, _TOP, _RIGHT, _BOTTOM),
+        "x_ticks": x.ticks(),
+        "y_ticks": y.ticks(),
+        "ramp": ramp,
+        "ramp_angle": round(math.degrees(math.atan2(ramp[3] - ramp[1], ramp[2] - ramp[0])), 1),
+        "ramp_text": f"memory: {slope * 1e3:,.0f} GB/s",
+        "ceilings": ceilings,
+        "points": points,
+        "left_out": len(kernels) - len(points),
+    }
+
+
+def _tip(profile: Profile, row: Row, intensity: float) -> str:
+    share = (
+        "predicted" if profile.predicted else f"{say.percent(row.roofline_share)} of the roofline"
+    )
+    return (
+        f"{say.label(row)}\n{row.count:,} x {say.duration(row.time_ns / max(row.count, 1))}\n"
+        f"{say.rate(row.flops_per_s, 1e12)} TFLOPS, {say.rate(row.bytes_per_s, 1e9)} GB/s, "
+        f"{say.digits(intensity)} FLOPs a byte\n{share}, bound by {row.bound}"
+    )
+
+
+def _place_labels(points: list[dict[str, Any]], ceilings: list[dict[str, Any]]) -> None:
+    """The slowest kernels get a label, on the first side of their point that has room."""
+    taken: list[Box] = [
+        (p["x"] - p["radius"], p["y"] - p["radius"], p["x"] + p["radius"], p["y"] + p["radius"])
+        for p in points
+    ]
+    taken += [(_RIGHT - _LETTER * len(c["text"]), c["y"] - 20, _RIGHT, c["y"]) for c in ceilings]
+    for at, point in enumerate(points):
+        width, gap = _LETTER * len(point["name"]), point["radius"] + 4
+        beside = (point["x"] + gap, point["x"] - gap - width)
+        corners = [
+            (left, point["y"] + dy - _LINE / 2) for dy in (4, _LINE, -_LINE) for left in beside
+        ]
+        corners.append((point["x"] - width / 2, point["y"] + gap))
+        boxes = ((left, top, left + width, top + _LINE) for left, top in corners)
+        box = next((b for b in boxes if _fits(b, taken)), None) if at < _MAX_LABELS else None
+        point["label"] = box and (round((box[0] + box[2]) / 2, 1), round(box[3] - 4, 1))
+        taken += [box] if box else []
+
+
+def _fits(box: Box, taken: Sequence[Box]) -> bool:
+    inside = box[0] >= _LEFT and box[2] <= _RIGHT and box[1] >= _TOP and box[3] <= _BOTTOM
+    return inside and not any(
+        box[0] < other[2] and other[0] < box[2] and box[1] < other[3] and other[1] < box[3]
+        for other in taken
+    )

@@ -1,0 +1,143 @@
+"""The profiles of a distributed job: one for each rank, and all of them as one."""
+
+import collections
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from tilewright.errors import UsageError
+from tilewright.profile.report import files, stored
+from tilewright.profile.report import wording as say
+from tilewright.profile.result import Profile, Rank, Row, ScopePath, by_kernel, scope_tree, total_of
+
+# A rank is a straggler if its own work takes this much longer than the typical rank's.
+STRAGGLER_RATIO = 1.1
+_COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|nvshmem)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Job:
+    """This process's part in a run of torchrun, or of another launcher that sets its variables."""
+
+    rank: int
+    size: int
+    run: str
+
+    @classmethod
+    def from_environment(cls) -> "Job | None":
+        rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+        if not (rank.isdecimal() and size.isdecimal() and int(size) > 1):
+            return None
+        names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT", "WORLD_SIZE")
+        run = [os.environ.get(name, "") for name in names]
+        # Torchrun's id is the same in every run unless the user gives one. On one node, the
+        # process that started the ranks tells runs apart.
+        if run[0] and os.environ.get("LOCAL_WORLD_SIZE") == size:
+            run.append(str(os.getppid()))
+        return cls(int(rank), int(size), ":".join(run))
+
+    def forget_earlier_run(self, outputs: Sequence[files.Output]) -> None:
+        if stored_path := _stored_path(outputs):
+            for_rank(stored_path, self.rank).unlink(missing_ok=True)
+
+    def publish(self, profile: Profile, outputs: Sequence[files.Output]) -> Profile | None:
+        """Writes this rank's files. The last rank to end also writes the merged ones.
+
+        It returns the merged profile. No rank waits for another, which may have died.
+        """
+        profile.rank, profile.run = self.rank, self.run
+        named = [(output, output.path) for output in outputs if output.path]
+        for output, path in named:
+            if output.kind != "json":
+                files.write(profile, replace(output, path=for_rank(path, self.rank)))
+        stored_path = _stored_path(outputs)
+        if stored_path is None:
+            return None
+        stored_path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(stored_path.with_name(f".{stored_path.name}.lock")):
+            files.write(profile, files.Output("json", for_rank(stored_path, self.rank)))
+            paths = [for_rank(stored_path, rank) for rank in range(self.size)]
+            if not all(path.exists() for path in paths):
+                return None
+            parts = [stored.load(path) for path in paths]
+        if any(part.run != self.run for part in parts):
+            return None
+        merged = merge(parts)
+        for output, _ in named:
+            if output.kind != "perfetto":
+                files.write(merged, output)
+        return merged
+
+
+def _stored_path(outputs: Sequence[files.Output]) -> Path | None:
+    return next((each.path for each in outputs if each.kind == "json" and each.path), None)
+
+
+def for_rank(path: Path, rank: int) -> Path:
+    """`run.json` becomes `run.rank3.json`."""
+    suffix = ".trace.json" if path.name.endswith(".trace.json") else path.suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}.rank{rank}{suffix}")
+
+
+def merge(parts: Sequence[Profile]) -> Profile:
+    """Totals over the ranks. A profile without a rank takes its place in `parts` for one."""
+    ranked = {at if part.rank is None else part.rank: part for at, part in enumerate(parts)}
+    if len(ranked) < len(parts) or any(part.ranks for part in parts):
+        raise UsageError("merge one profile of each rank: some of these are of the same rank")
+    if len({part.predicted for part in parts}) > 1:
+        raise UsageError("predicted and measured profiles cannot be merged")
+    ranked = dict(sorted(ranked.items()))
+    direct: dict[ScopePath, list[Row]] = collections.defaultdict(list)
+    entries: collections.Counter[ScopePath] = collections.Counter()
+    totals: dict[ScopePath, list[Row]] = collections.defaultdict(list)
+    for scope in (scope for part in parts for scope in part.scopes):
+        direct[scope.path] += scope.kernels
+        entries[scope.path] += scope.entries
+        totals[scope.path].append(scope.total)
+    scopes = scope_tree({path: by_kernel(rows) for path, rows in direct.items()}, entries)
+    notices = [f"rank {rank}: {text}" for rank, part in ranked.items() for text in part.notices]
+    if len({part.device.title for part in parts}) > 1:
+        notices.append("the ranks are on different models of GPU")
+    if len({part.run for part in parts}) > 1:
+        notices.append("the profiles are of different runs")
+    return replace(
+        parts[0],
+        kernels=by_kernel([row for part in parts for row in part.kernels]),
+        scopes=[replace(s, total=total_of(totals[s.path], s.name)) for s in scopes],
+        metrics=[replace(m, rank=rank) for rank, part in ranked.items() for m in part.metrics],
+        dropped_records=sum(part.dropped_records for part in parts),
+        notices=notices,
+        rank=None,
+        ranks=_compared(ranked),
+        timeline=None,
+    )
+
+
+def _compared(ranked: dict[int, Profile]) -> list[Rank]:
+    own: dict[int, collections.Counter[str]] = {rank: collections.Counter() for rank in ranked}
+    for rank, part in ranked.items():
+        for row in part.kernels:
+            if not _COLLECTIVE.match(row.name):
+                own[rank][say.label(row)] += row.time_ns
+    typical_ns = statistics.median_low(times.total() for times in own.values())
+    names = {name for times in own.values() for name in times}
+    typical = {name: statistics.median_low(t[name] for t in own.values()) for name in names}
+    found = []
+    for rank, times in own.items():
+        loss_ns, name = max(((ns - typical[n], n) for n, ns in times.items()), default=(0, ""))
+        found.append(
+            Rank(
+                rank=rank,
+                time_ns=ranked[rank].scopes[0].total.time_ns,
+                own_ns=times.total(),
+                straggler=times.total() > STRAGGLER_RATIO * typical_ns,
+                slow_kernel=name if loss_ns > 0 else None,
+                slow_kernel_ns=max(loss_ns, 0),
+            )
+        )
+    return found

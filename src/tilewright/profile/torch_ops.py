@@ -1,0 +1,69 @@
+"""The work of a torch op: FLOPs by torch's formula, and bytes estimated from its tensors."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tilewright.capture.probe.calls import Call, TensorShape
+from tilewright.hardware import Gpu
+from tilewright.profile.count.flops import Flops
+from tilewright.profile.roofline import Work, work_of
+
+# These do not read their first argument, or only as much of it as they return.
+_OVERWRITING = frozenset(
+    {"copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
+    | {"_foreach_copy_", "_foreach_zero_"}
+)
+_GATHERING = frozenset({"index", "index_select", "gather", "embedding", "take", "masked_select"})
+# These touch only as much of their first argument as their largest other one holds.
+_SCATTERING = ("index_put", "_index_put", "index_add", "index_copy", "scatter", "put_")
+
+
+def work_of_call(gpu: Gpu, call: Call) -> Work | None:
+    flops = call.flops()
+    if flops is None:
+        return None
+    size_bytes = _traffic_bytes(call)
+    return work_of(gpu, {_kind(call): flops} if flops else {}, size_bytes, size_bytes)
+
+
+def _tensors(value: Any) -> Iterator[TensorShape]:
+    if isinstance(value, list):
+        yield from (tensor for each in value for tensor in _tensors(each))
+    elif isinstance(value, TensorShape) and value.on_gpu:
+        yield value
+
+
+def _bytes(value: Any) -> int:
+    """A broadcast dimension is read once."""
+    return sum(
+        math.prod(n for n, step in zip(t.shape, t.strides, strict=True) if step or not n)
+        * t.dtype.itemsize
+        for t in _tensors(value)
+    )
+
+
+def _traffic_bytes(call: Call) -> int:
+    name = call.name.partition("::")[2]
+    read = [0 if call.is_out(at) else _bytes(value) for at, value in enumerate(call.inputs)]
+    changed = [value for at, value in enumerate(call.inputs) if call.is_written(at)]
+    written = _bytes(call.outputs) or _bytes(changed)
+    if name in _OVERWRITING or name.endswith("_like") or name.startswith("new_"):
+        read[0] = 0
+    elif name in _GATHERING:
+        read[0] = min(read[0], written)
+    elif name.startswith(_SCATTERING) and name.endswith("_"):
+        read[0], written = 0, min(written, max(read[1:]))
+    return sum(read) + written
+
+
+def _kind(call: Call) -> Flops:
+    """Every op with a formula is made of matmuls. A bias or a scale may be wider than they are."""
+    operands = [tensor for tensor in _tensors(call.inputs) if len(tensor.shape) > 1]
+    sizes = [t.dtype.itemsize for t in operands if t.dtype.is_floating_point] or [1]
+    bits = min(sizes) * 8
+    backend = torch.backends.cudnn.conv if "conv" in call.name else torch.backends.cuda.matmul
+    uses_tf32 = "attention" in call.name or backend.fp32_precision == "tf32"
+    return Flops(bits, tensor_cores=bits != 32 or uses_tf32)

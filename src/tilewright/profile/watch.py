@@ -1,0 +1,199 @@
+"""What happens around each Triton launch."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from tilewright.capture.launcher import caller
+from tilewright.capture.probe.launches import STREAM, Observed, Parameter, Run, launch_directly
+from tilewright.errors import UsageError
+from tilewright.profile import counting, registry
+from tilewright.profile.count.counter import Counter, derive
+from tilewright.profile.count.graph import UncountableError, reason_for
+from tilewright.profile.count.tally import Traffic
+from tilewright.profile.registry import Channel, Kernel, Site
+
+if TYPE_CHECKING:
+    from tilewright.profile.recorder import Recorder
+
+Arguments = Sequence[Any]  # a launcher's
+
+# A graph may outlive every other owner of the counters that it launches.
+_compiled_counters: dict[object, Any] = {}
+
+
+def watch(recorder: "Recorder", observed: Observed) -> Run:
+    """The function that stands in for a kernel's launcher."""
+    marks, launch = recorder.marks, observed.launch
+    sites: dict[object, int] = {}  # only those that need nothing more than their mark
+    watcher: _Watcher | None = None
+    key = _getter([])
+
+    def run(*arguments: Any) -> None:
+        nonlocal watcher, key
+        mark = marks.site
+        if mark[0]:  # the profiler's own launch, or that of a metadata hook
+            return launch(*arguments)
+        site = sites.get(key(arguments))
+        if site is None:
+            with marks.hidden():
+                watcher = watcher or _Watcher(recorder, observed)
+                site, key = watcher.before_launch(arguments), watcher.key
+            if watcher.is_plain:
+                sites[key(arguments)] = site
+        mark[0] = site
+        try:
+            launch(*arguments)
+        finally:
+            mark[0] = 0
+
+    return run
+
+
+def _getter(expressions: Sequence[str]) -> Callable[[Arguments], tuple[Any, ...]]:
+    """Compiled, since this runs at every launch. The text is made of indices and nothing else."""
+    return eval(f"lambda a: ({''.join(f'{each},' for each in expressions)})", {"size": _size})
+
+
+def _size(value: Any) -> object:
+    return getattr(value, "nbytes", None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(name: str, ttir: str, kinds: tuple[str, ...]) -> Kernel:
+    counter = derive(ttir)
+    if counter.parameters != len(kinds):
+        raise UncountableError("its arguments do not match its parameters")
+    return Kernel(name, counter, tuple(kinds[place] for place in counter.inputs))
+
+
+class _Watcher:
+    """Whatever goes wrong in counting a launch, the launch itself goes ahead."""
+
+    def __init__(self, recorder: "Recorder", observed: Observed) -> None:
+        self._recorder = recorder
+        self._sites: dict[object, int] = {}
+        self._hook, name = None, ""
+        parameters: list[Parameter] = []
+        try:
+            name, self._hook = observed.name, observed.metadata_hook()
+            parameters = observed.parameters()
+            self._kernel = _kernel(name, observed.ttir(), tuple(each.kind for each in parameters))
+        except Exception as error:
+            self._kernel = Kernel(name, failure=reason_for(error))
+        self._counter = counter = self._kernel.counter
+        self._is_live = bool(counter and counter.reads_memory)
+        self.is_plain = not (self._hook or self._is_live)
+
+        values = [each.expression for each in parameters]
+        distinguishing = ["a[0]", "a[1]", "a[2]"] if counter else []
+        if counter:
+            scalars = () if self._is_live else counter.inputs
+            distinguishing += (values[place] for place in sorted({*scalars, *counter.addressing}))
+            distinguishing += (f"size({values[place]})" for place in counter.gathered)
+        self.key = _getter(distinguishing)
+        self._values = _getter(values)
+        self._inputs = _getter([values[place] for place in counter.inputs] if counter else [])
+
+    def before_launch(self, arguments: Arguments) -> int:
+        """Returns the number of the launch's site."""
+        name, metrics = self._described(arguments)
+        key = name, self.key(arguments), self._is_live and self._overlap(arguments)
+        number = self._sites.get(key)
+        if number is None:
+            number = self._sites[key] = registry.sites.number(self._site(name, arguments, key[2]))
+        if min(arguments[:STREAM]) <= 0:
+            return number
+        self._recorder.record(metrics, kernel=name)
+        if self._is_live and not registry.sites[number].failure:
+            try:
+                self._count(number, arguments)
+            except Exception as error:
+                failed = replace(registry.sites[number], failure=reason_for(error))
+                number = self._sites[key] = registry.sites.number(failed)
+        return number
+
+    def _described(self, arguments: Arguments) -> tuple[str, dict[str, Any]]:
+        given = self._hook(arguments) if self._hook else None
+        if given is None:
+            return self._kernel.name, {}
+        if not isinstance(given, Mapping):
+            raise UsageError(
+                f"{caller()}: the launch_metadata of `{self._kernel.name}` must return a dict, "
+                f"not {type(given).__name__}"
+            )
+        # A hook that was written for another tool may also describe the launch in words.
+        metrics = {k: v for k, v in given.items() if not (v is None or isinstance(v, str))}
+        metrics.pop("name", None)
+        return str(given.get("name") or self._kernel.name), metrics
+
+    def _overlap(self, arguments: Arguments) -> bool:
+        """Whether what the counter would read is, under another name, written by the launch."""
+        assert self._counter
+        if not self._counter.must_differ:
+            return False
+        values = self._values(arguments)
+        spans = {p: _span(values[p]) for pair in self._counter.must_differ for p in pair}
+        pairs = ((spans[read], spans[written]) for read, written in self._counter.must_differ)
+        return any(a.start < b.stop and b.start < a.stop for a, b in pairs)
+
+    def _site(self, name: str, arguments: Arguments, overlaps: bool) -> Site:
+        if self._counter is None:
+            return Site(self._kernel, name, failure=self._kernel.failure)
+        if overlaps:
+            return Site(self._kernel, name, failure="it steers by a tensor that it also writes")
+        extents = _extents(self._counter, self._values(arguments))
+        if self._is_live:
+            return Site(self._kernel, name, extents=extents)
+        scalars = (v if isinstance(v, int | float) else v.item() for v in self._inputs(arguments))
+        grid = tuple(map(int, arguments[:STREAM]))
+        return Site(self._kernel, name, grid, tuple(scalars), extents)
+
+    def _count(self, site: int, arguments: Arguments) -> None:
+        assert self._counter
+        recorder, grid, stream = self._recorder, arguments[:STREAM], arguments[STREAM]
+        ring, lane = recorder.ring(), recorder.graphs.lane()
+        key = self._kernel, ring, recorder.gpu
+        if key not in _compiled_counters:
+            _compiled_counters[key] = counting.compile_with_commit(self._kernel)
+        channel = Channel(recorder.scope(), site, None, False, len(self._counter.columns))
+        launch_directly(
+            _compiled_counters[key],
+            counting.programs_for(grid, virtual=recorder.virtual),
+            stream,
+            *self._inputs(arguments),
+            *grid,
+            lane.scratch(ring, stream),
+            *ring.arguments(lane.context(ring), channel),
+        )
+        recorder.after_push()
+
+
+def _tensor(value: Any) -> Any:
+    """The tensor behind a pointer argument, unless it is a bare address."""
+    if not hasattr(value, "itemsize"):
+        value = getattr(value, "base", None)  # `triton.reinterpret` wraps one
+    return value if hasattr(value, "stride") and hasattr(value, "itemsize") else None
+
+
+def _span(value: Any) -> range:
+    if (tensor := _tensor(value)) is None or not tensor.numel():
+        return range(0)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _extents(counter: Counter, values: Sequence[Any]) -> tuple[tuple[int, int, int], ...]:
+    used = {c.parameter for c in counter.columns if isinstance(c, Traffic) and c.parameter >= 0}
+    extents, firsts = [], dict[object, int]()
+    for parameter in sorted(used):
+        if (tensor := _tensor(values[parameter])) is not None:
+            pairs = zip(tensor.shape, tensor.stride(), strict=True)
+            span = _span(tensor)
+            size_bytes = min(math.prod(n for n, step in pairs if step) * tensor.itemsize, len(span))
+            extents.append(
+                (parameter, firsts.setdefault((span, size_bytes), parameter), size_bytes)
+            )
+    return tuple(extents)
