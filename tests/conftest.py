@@ -2,17 +2,22 @@
 
 import importlib.util
 import linecache
+import os
 import sys
 import textwrap
 
 import pytest
+import torch
 
+import tilewright as tw
 from tilewright.capture import intercept
 from tilewright.check.finding import Finding
 from tilewright.hardware import find_gpu
 from tilewright.ir.location import Frame
 
 pytest_plugins = ["pytester"]
+
+ON_GPU = os.environ.get("TILEWRIGHT_TEST_GPU") == "1"
 
 # `copy(4)` reads past the end of its input, on line 9. `copy(8)` is correct.
 COPY_SOURCE = """\
@@ -43,6 +48,33 @@ def gpu():
     h100 = find_gpu("h100")
     virtual_gpu.install(h100, observer_address(), print)
     return h100
+
+
+@pytest.fixture
+def cuda(request):
+    """The real GPU if TILEWRIGHT_TEST_GPU=1. Otherwise the checker, and any finding fails."""
+    torch.manual_seed(0)
+    if ON_GPU:
+        yield
+        torch.cuda.synchronize()
+        return
+    request.getfixturevalue("gpu")
+    mark = request.node.get_closest_marker("options")
+    with tw.check(**(mark.kwargs if mark else {})) as report:
+        yield
+    assert report.findings == []
+
+
+@pytest.fixture
+def real_gpu():
+    if not ON_GPU:
+        pytest.skip("needs a real GPU: set TILEWRIGHT_TEST_GPU=1")
+    torch.manual_seed(0)
+
+
+def pytest_itemcollected(item):
+    if {"cuda", "real_gpu"} & set(item.fixturenames) and "gpu" not in item.fixturenames:
+        item.add_marker("gpu")
 
 
 @pytest.fixture

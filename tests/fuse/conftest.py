@@ -1,6 +1,5 @@
 import pytest
 
-from tests.matmul.conftest import cuda, real_gpu  # noqa: F401
 from tilewright.fuse import batch
 
 
