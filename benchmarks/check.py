@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -141,8 +142,8 @@ def start(_: str) -> Iterator[Target]:
     colds, ahead = [], []
     for name in NAMES:
         with tempfile.TemporaryDirectory() as empty:
-            for shim in cache_dir().glob("virtual*gpu*"):
-                (Path(empty) / shim.name).symlink_to(shim)
+            for built in cache_dir().glob("*/extensions"):
+                shutil.copytree(built, empty / built.relative_to(cache_dir()))
             cold, warm = (
                 measure("check", name, "tiny", TILEWRIGHT_CACHE_DIR=empty)["first_s"] * 1e3
                 for _ in range(2)

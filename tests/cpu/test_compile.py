@@ -19,6 +19,6 @@ def test_a_kernel_is_lowered_once(ttir, monkeypatch):
 @pytest.mark.parametrize("damage", [lambda b: b[:-40], lambda b: b.replace(b"load", b"daol")])
 def test_a_damaged_entry_is_made_again(ttir, tmp_path, damage):
     first = compiler.compile_kernel(ttir)
-    (entry,) = (tmp_path / "cache" / "code").iterdir()
+    (entry,) = (tmp_path / "cache").glob("*/code/*")
     entry.write_bytes(damage(entry.read_bytes()))
     assert compiler.compile_kernel(ttir) == first

@@ -2,7 +2,6 @@
 
 import collections
 import collections.abc
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -91,8 +90,8 @@ def _entry(source: Any, backend: Any, options: Any, shared_memory: bool) -> _Ent
     settings = backend.target, options, shared_memory, triton.knobs.language.fp32_default
     named_by_hook = source.fn._repr is not None and _name_from_hook(source)
     name = f"{_CACHE_FOLDER}/{source_key(source, (settings, named_by_hook))}.json"
-    with contextlib.suppress(ValueError):  # missing or damaged
-        return json.loads(cache.read_entry(name) or b"")
+    if stored := cache.read_entry(name):
+        return json.loads(stored)
     entry = _build_entry(source, backend, options, shared_memory)
     cache.write_entry(name, json.dumps(entry).encode())
     return entry

@@ -10,7 +10,7 @@ from typing import Any
 
 from triton.runtime.errors import OutOfResources
 
-from tilewright.cache import cache_dir
+from tilewright import cache
 from tilewright.capture.autotune import TRIAL_MS, Search, Tuner, running, spread_first
 from tilewright.capture.patching import environment, once_imported, replaced
 from tilewright.capture.scope import current_scope
@@ -35,8 +35,10 @@ _AUTOGRAD_SETTINGS = {"enable_remote_autograd_cache": False}
 @contextlib.contextmanager
 def through_triton() -> Iterator[None]:
     """Importing Inductor takes seconds, so each patch waits until the script does."""
+    folder = cache.folder_path("inductor/all")
     with (
-        environment("TORCHINDUCTOR_CACHE_DIR", str(cache_dir().absolute() / "inductor")),
+        environment("TORCHINDUCTOR_CACHE_DIR", str(folder)),
+        once_imported("torch._inductor.codecache", lambda _: cache.using_folder(folder)),
         once_imported("torch._inductor.config", partial(_forced, _SETTINGS)),
         once_imported("torch._functorch.config", partial(_forced, _AUTOGRAD_SETTINGS)),
         once_imported("torch._inductor.runtime.triton_heuristics", _trials_instead_of_timing),

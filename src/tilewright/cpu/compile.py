@@ -62,13 +62,9 @@ def compile_kernel(ttir: str, tracing: Tracing = Tracing.OFF) -> Compiled:
     recipe = _compiler_version() + bytes([tracing]) + ttir.encode(errors="surrogateescape")
     key = hashlib.sha256(recipe).hexdigest()
     if entry := read_entry(f"code/{key}"):
-        checksum, _, content = entry.partition(b"\n")
-        # The engine trusts its input, so a damaged entry must never reach it.
-        if checksum == hashlib.sha256(content).hexdigest().encode():
-            return Compiled(**json.loads(content))
+        return Compiled(**json.loads(entry))
     compiled = _compile(ttir, tracing)
-    content = json.dumps(vars(compiled)).encode()
-    write_entry(f"code/{key}", hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+    write_entry(f"code/{key}", json.dumps(vars(compiled)).encode())
     return compiled
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.capture.extension import extension_library
+from tilewright.capture.extension import load_extension
 
 EAGER, UNKNOWN_NODE = -1, -2  # in place of the scope in which a graph's node was captured
 HIDDEN_SITE = 1  # marks the work that the observer itself submits
@@ -61,8 +61,7 @@ class Total:
 def load(announce: Callable[[str], None]) -> None:
     global _library
     if _library is None:
-        path = extension_library(Path(__file__).parent / "native", "the profiler", announce)
-        library = ctypes.CDLL(str(path))
+        library = load_extension(Path(__file__).parent / "native", "the profiler", announce)
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments

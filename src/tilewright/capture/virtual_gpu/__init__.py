@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 
 from tilewright.capture.virtual_gpu import device, graphs, memory, native, operators, streams
-from tilewright.capture.virtual_gpu.build import shim_library
 from tilewright.capture.virtual_gpu.graphs import record_if_capturing
 from tilewright.errors import SetupError
 from tilewright.hardware import Gpu
@@ -30,7 +29,7 @@ def install(gpu: Gpu, observer_address: int | None, announce: Callable[[str], No
                 "start tilewright before the first CUDA call"
             )
         if not installed():
-            native.load(shim_library(announce))
+            native.load(announce)
             device.select(gpu)
             for part in (streams, graphs, memory, operators, device):
                 part.install()

@@ -1,10 +1,12 @@
 """The shim's C interface."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from tilewright.capture.extension import load_extension
 from tilewright.errors import SetupError
 
 # A function that returns a string returns an error's message, or null.
@@ -26,16 +28,10 @@ _shim: ctypes.CDLL | None = None
 _observer: int | None = None
 
 
-def load(path: Path) -> None:
+def load(announce: Callable[[str], None]) -> None:
     """Loads the shim, which takes over torch's CUDA device."""
     global _shim
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise SetupError(
-            f"the virtual GPU does not load: {error}. Delete {path} to rebuild it, or set "
-            "$TILEWRIGHT_CACHE_DIR to a folder from which programs may run."
-        ) from error
+    library = load_extension(Path(__file__).parent / "shim", "the virtual GPU", announce)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
