@@ -87,6 +87,7 @@ def test_a_large_trace_is_sampled_alike_on_any_threads(kernels, values):
     assert launch._data == traces[0].launches[0]._data and len(launch._data) <= 100_000
     assert 100 < len(launch.programs) < 1000 and {0, 19_999} <= set(ids(launch))
     assert max(b - a for a, b in zip(ids(launch), ids(launch)[1:], strict=False)) <= 256
+    assert {program % 4 for program in ids(launch)[:-1]} == {0, 1, 2, 3}
     assert "1 launch was SAMPLED to stay within the limit of 0.1 MB" in trace.notices[0]
     assert ("values" in trace.notices[-1]) == values
     assert not launch.has_all_writes and out[-16 - 13].item() == -15
@@ -156,6 +157,27 @@ def test_a_race_links_both_sides(kernels):
         kernels.run_shift(4, step=12)
     sides = [(label, p, records[step].line) for label, p, records, step in linked(trace)]
     assert sides == [("writes", 1, 30), ("writes", 0, 30)]
+
+
+def test_an_unwritten_output_links_to_the_launch_that_left_it(kernels):
+    with tw.trace() as trace:
+        for programs in 0, 4, 3:
+            out = torch.empty(64, device="cuda")
+            kernels.shift[(programs,)](torch.ones(64, device="cuda"), out, 64, 16, BLOCK=16)
+        out.sum().item()
+    ((link,),) = trace._links
+    assert (trace.launches[link["launch"]].number, link["mode"]) == (2, "coverage")
+    assert not trace.notices
+
+
+def test_a_hang_is_traced_up_to_where_it_was_stopped():
+    with tw.trace(max_steps=50) as trace:
+        run_accumulate(2, 100)
+    ((_, _, records, step),) = linked(trace)
+    assert trace.findings[0].kind == "hang" and len(records) - step < 20
+    with tw.trace(max_steps=50, programs=1, threads=1, values=True) as unreached:
+        run_accumulate(2, 100)
+    assert not (trace.notices or unreached.launches) and unreached.findings
 
 
 def test_bounds_only_traces_addresses_and_keeps_results(kernels):

@@ -36,6 +36,9 @@ _ADDRESS_REASONS = frozenset(
 class Runner(Protocol):
     """Makes the one run of a launch that counts, and may record it."""
 
+    def hear(self, launch: Launch) -> None:
+        """Called first, also for a launch that will not run."""
+
     def prepare(self, launch: Launch) -> Job: ...
 
     def run(
@@ -45,6 +48,9 @@ class Runner(Protocol):
 
 
 class _PlainRunner:
+    def hear(self, launch: Launch) -> None:
+        pass
+
     def prepare(self, launch: Launch) -> Job:
         return prepare(launch)
 

@@ -171,6 +171,8 @@ class Session:
 
     def _execute(self, launch: Launch) -> None:
         try:
+            if self._runner:
+                self._runner.hear(launch)
             if 0 not in launch.grid:
                 self._checker.run(launch)
         except KeyboardInterrupt:

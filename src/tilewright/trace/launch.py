@@ -182,7 +182,8 @@ class Programs(Mapping[Grid, list[Record]]):
 
 def _tensor(entry: dict[str, Any]) -> Tensor:
     fields = {each.name: entry[each.name] for each in dataclasses.fields(Tensor)}
-    return Tensor(**fields | {"shape": tuple(entry["shape"]), "strides": tuple(entry["strides"])})
+    fields.update(shape=tuple(entry["shape"]), strides=tuple(entry["strides"]))
+    return Tensor(**fields)
 
 
 def _record(op: dict[str, Any]) -> Record:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.check.explain import RACES
+from tilewright.check.finding import Finding
 from tilewright.check.job import Job
 from tilewright.check.phrases import verb
 from tilewright.cpu.run import Fault
@@ -12,7 +13,8 @@ from tilewright.ir.location import user_frames
 from tilewright.trace.launch import TracedLaunch
 from tilewright.trace.records import Access
 
-_HANGS = ("deadlock", "step_limit")
+HANGS = ("deadlock", "step_limit")
+_MAX_COUNTED_LAUNCHES, _MAX_COUNTED_ELEMENTS = 16, 1 << 22
 
 
 def links_of(job: Job, launch: TracedLaunch, fault: Fault) -> list[dict[str, Any]]:
@@ -40,6 +42,32 @@ def links_of(job: Job, launch: TracedLaunch, fault: Fault) -> list[dict[str, Any
     ]
 
 
+def link_by_line(
+    finding: Finding, launches: list[TracedLaunch]
+) -> tuple[TracedLaunch, list[dict[str, Any]]] | None:
+    """For an output that torch found unwritten, which is no single program's fault."""
+    if finding.program or finding.kind != "uninitialized":
+        return None
+    alike = [
+        launch
+        for launch in launches
+        if (launch.kernel, launch.launched_at) == (finding.kernel, finding.launched_at)
+        and finding.argument in launch.tensors
+    ]
+    for launch in alike[:_MAX_COUNTED_LAUNCHES]:
+        name = finding.argument or ""
+        countable = launch.has_all_writes and launch.tensors[name].extent <= _MAX_COUNTED_ELEMENTS
+        if len(alike) > 1 and not (countable and not launch.write_counts(name).all()):
+            continue
+        for program in launch.programs._ids.tolist():
+            for step, record in enumerate(launch.programs[program]):
+                writes = isinstance(record, Access) and record.kind != "load"
+                if writes and (record.file, record.line) == (finding.file, finding.line):
+                    link = {"label": "writes part", "program": program, "step": step}
+                    return launch, [link | {"mode": "coverage"}]
+    return None
+
+
 def _steps_at(job: Job, launch: TracedLaunch, program: int, site: int) -> list[int]:
     """Those of the site's op. A branch or a loop is no op, and has those of its line."""
     row = launch._row_of(program)
@@ -60,7 +88,7 @@ def _culprit(
     if row is None or not len(steps := launch._steps(row)):
         return None
     candidates = _steps_at(job, launch, program, site)
-    if not candidates or fault.reason in _HANGS:
+    if not candidates or fault.reason in HANGS:
         return max(candidates, default=len(steps) - 1)
     tensor = job.tensor(fault.argument)
     if len(candidates) > 1 and fault.lanes and (tensor or fault.storage_bytes):

@@ -46,7 +46,7 @@ class Sources:
         around = [f for f in _index(source)[0] if f.lineno <= line <= (f.end_lineno or 0)]
         first, last = max(line - _CONTEXT_LINES, 1), line + _CONTEXT_LINES
         if around:
-            first = min(node.lineno for node in (around[-1], *around[-1].decorator_list))
+            first = min([around[-1].lineno, *(node.lineno for node in around[-1].decorator_list)])
             last = around[-1].end_lineno or line
         for number in range(first, min(last, len(source.lines)) + 1):
             self.lines[file].setdefault(str(number), source.text(number))

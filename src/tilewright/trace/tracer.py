@@ -20,7 +20,7 @@ from tilewright.cpu.run import Fault, Outcome, Settings, Wishes
 from tilewright.errors import UsageError
 from tilewright.trace.describe import Contents, choose_contents, describe, read_contents
 from tilewright.trace.launch import TracedLaunch
-from tilewright.trace.links import links_of
+from tilewright.trace.links import HANGS, link_by_line, links_of
 from tilewright.trace.options import ProgramId, Selection, position
 from tilewright.trace.result import Trace
 from tilewright.trace.sources import Sources
@@ -29,6 +29,8 @@ MAX_LAUNCHES = 1000  # past this, only a new kernel or a new finding is recorded
 MAX_PROGRAMS = 1 << 18
 _SMALLEST_SHARE_BYTES = 1024
 _GUILTY_SHARE_BYTES = 1 << 20  # what a launch with a new finding gets when nothing is left
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 _Key = tuple[str, str, str, int]
 
@@ -64,6 +66,11 @@ class Tracer:
         self._launches = self._left_out = self._sampled = self._short_of_values = 0
         self._lock = threading.RLock()
 
+    def hear(self, launch: Launch) -> None:
+        with self._lock:
+            self._kernels[launch.kernel.name] = None
+            self._launches += not launch.trial
+
     def prepare(self, launch: Launch) -> Job:
         if not self._selection.wants(launch.kernel.name):
             return prepare(launch)
@@ -74,8 +81,6 @@ class Tracer:
     ) -> Outcome:
         launch = job.launch
         with self._lock:
-            self._kernels[launch.kernel.name] = None
-            self._launches += not launch.trial
             if not self._selection.wants(launch.kernel.name):
                 return job.executable.run(job.arguments, settings, progress)
             run = _Run(self, job, settings, progress, known)
@@ -87,7 +92,9 @@ class Tracer:
     def finish(self, report: Report) -> Trace:
         """Takes no lock, since Ctrl-C calls it while a launch is running."""
         trace = self.trace
-        linked = [self._links.get(_key(finding)) for finding in report.findings]
+        linked = [
+            self._links.get(_key(f)) or link_by_line(f, trace.launches) for f in report.findings
+        ]
         if self._selection.only_guilty:  # their findings may have been suppressed, or harmless
             trace.launches = [x for x in trace.launches if any(p and p[0] is x for p in linked)]
         places = {id(launch): place for place, launch in enumerate(trace.launches)}
@@ -124,8 +131,8 @@ class Tracer:
             yield f"no traced launch has a program {missing[0]}{more}"
         if (elsewhere := report.launches - self._launches) > 0:
             yield (
-                f"{_launches(elsewhere)} not recorded here: a launch is not if a child process "
-                "makes it, an inner trace takes it, or its grid is empty or refused"
+                f"{_launches(elsewhere)} not recorded here, but checked in a child process or "
+                "taken by an inner trace"
             )
 
 
@@ -231,11 +238,14 @@ class _Run:
         self, launch: TracedLaunch, outcome: Outcome, asked: int, wishes: Wishes, contents: int
     ) -> None:
         tracer = self._tracer
+        if not launch.programs:  # the launch hung before it came to them
+            return
+        hung = any(fault.reason in HANGS for fault in outcome.faults)
         values = launch._table[launch._table[:, 1] & 1 == 0, 4] * 8
         values_bytes = int(values.sum()) + contents
         tracer._values.spent_bytes += values_bytes
         tracer._ops.spent_bytes += len(launch._data) - values_bytes
-        tracer._sampled += len(launch.programs) < asked
+        tracer._sampled += len(launch.programs) < asked and not hung
         if self._selection.values:
             tracer._short_of_values += not values.all() or values.max() >= wishes.values_bytes
         tracer.trace.launches.append(launch)
@@ -246,12 +256,10 @@ class _Run:
 
 def spread(count: int, total: int) -> list[int]:
     """Evenly spaced programs: the first, the last, and then so that each prefix is even too."""
-    places = np.arange(count)
-    mirrored = np.zeros(count, np.int64)
-    for bit in range(count.bit_length()):
-        mirrored = mirrored << 1 | places >> bit & 1
-    mirrored[-1], mirrored[0] = 0, -1
-    return (np.argsort(mirrored) * (total - 1) // max(count - 1, 1)).tolist()
+    # Multiples of the golden ratio never fall into step with an axis of the grid.
+    turns = np.arange(count) * _GOLDEN % 1
+    turns[-1], turns[0] = 0, -1
+    return (np.argsort(turns) * (total - 1) // max(count - 1, 1)).tolist()
 
 
 def _key(finding: Finding) -> _Key:

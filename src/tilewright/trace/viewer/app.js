@@ -173,7 +173,7 @@ class App {
   }
 
   goToFinding(finding) {
-    this.mode = "access";
+    this.mode = finding.links[0]?.mode ?? "access";
     this.picked = null;
     if (finding.links.length) return this.go({ ...finding.links[0], finding });
     Object.assign(this, { finding, atFindingsLine: true }).update();

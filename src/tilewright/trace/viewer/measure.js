@@ -122,6 +122,7 @@ const COVERAGE = [
   [State.once, "written once"],
   [State.atomic, "updated atomically"],
   [State.never, "never written"],
+  [State.cell, "unknown"],
   [State.invalid, "written twice or more"],
 ];
 
@@ -150,8 +151,9 @@ function coverage(launch, tensor) {
     });
   if (!isOutput) return null;
   if (!fits) return { tooLarge: true };
+  const unwritten = launch.hasAllWrites ? State.never : State.cell;
   const stateOf = (n) =>
-    (n & 127) > 1 ? State.invalid : n & 128 ? State.atomic : n ? State.once : State.never;
+    (n & 127) > 1 ? State.invalid : n & 128 ? State.atomic : n ? State.once : unwritten;
   const runs = new Runs(),
     totals = STATES.map(() => 0);
   let first = 0,
