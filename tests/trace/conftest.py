@@ -49,6 +49,13 @@ def run_shift(programs, step=16, n=None):
     out = torch.zeros_like(x)
     shift[(programs,)](x, out, n, step, BLOCK=16)
     return out
+
+
+def run_fused(sizes):
+    import tilewright as tw
+
+    xs, outs = ([torch.ones(n, device="cuda") for n in sizes] for _ in range(2))
+    tw.foreach(shift, [triton.cdiv(n, 16) for n in sizes], xs, outs, sizes, 16, BLOCK=16)
 """
 
 

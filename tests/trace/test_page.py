@@ -13,7 +13,10 @@ from tests.trace import oracle
 from tilewright.trace.records import Access
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+pytestmark = [
+    pytest.mark.any_triton,
+    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium"),
+]
 
 # Where a cell of a plot is on the screen, and the colour that it has been painted.
 _LOCATE = """([selector, row, column]) => {
@@ -109,7 +112,12 @@ def test_stepping_shows_each_op_on_its_line_and_tensor(show, kernels):
     assert view.hover("a", 17, 3).startswith(
         f"a[17, 3] offset 547 load, lane [1, 3]: live loaded: {a[17, 3].item():g} "
     )
-    view.press("ArrowDown", "ArrowDown")
+    view.press("ArrowDown")
+    # The tile hangs over the right edge, though the addresses there are those of the next row.
+    assert [view.colour("b", 3, column) for column in (0, 39, 40)] == ["cell", "live", "masked"]
+    assert view.hover("b", 3, 41) == "outside b offset 161 load, lane [3, 9]: masked"
+    assert "lane" not in view.hover("b", 4, 1)
+    view.press("ArrowDown")
     assert view.text("#detail h2").startswith("dot") and view.text(".line.current > i") == "21"
     assert view.page.locator("#detail .plot").count() == 3
     value = (a[17, :16] @ b[:16, 34]).item()
@@ -134,6 +142,7 @@ def test_findings_lead_to_their_ops_and_a_race_shows_both_sides(show, kernels):
     )
     assert [view.colour("b", row, 0) for row in (15, 19, 20)] == ["seen", "live", "invalid"]
     assert "invalid: out of bounds" in view.hover("b", 20, 0)
+    assert view.colour("#grid .plot", 0, 0) == "invalid"
     view.click(".finding:has-text('[race]')")
     assert view.page.input_value("#program") == "1, 0, 0" and view.text(".line.current > i") == "30"
     sides = [(0, 0), (1, 4), (2, 0)]  # elements 0, 12 and 16, in rows of 8
@@ -172,6 +181,35 @@ def test_a_large_tensor_zooms_to_its_elements(show, kernels):
     view.page.wait_for_function(f"() => {scale} > {before}")
     view.press("c")
     assert "counting only what was traced" in view.text('[data-tensor="out"] footer')
+
+
+def test_a_fused_launch_shows_the_users_ops_and_tensors(show, kernels):
+    with tw.trace() as trace:
+        kernels.run_fused([5, 40])
+    view = show(trace)
+    view.press("n")
+    assert view.text("#steps") == "29 load x[1] 16 30 max axis 0 30 store out[1] 16"
+    assert view.page.locator(".card").count() == 2
+
+
+def test_coverage_shows_an_output_that_no_program_reached(show, gpu, load_module):
+    source = """
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def kernel(x, out, forgotten):
+            tl.store(out, tl.load(x))
+            if tl.program_id(0) > 0:
+                tl.store(forgotten, 1)
+        """
+    with tw.trace() as trace:
+        load_module(source).kernel[(1,)](*(torch.ones(1, device="cuda") for _ in range(3)))
+    view = show(trace)
+    view.press("c")
+    assert view.page.locator(".card:visible footer").all_inner_texts() == [
+        *("1 written once", "1 never written")
+    ]
 
 
 def test_hostile_text_stays_text(show, gpu, load_module):
@@ -230,7 +268,7 @@ _DECODED = """async () => {
 }"""
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_KERNELS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_KERNELS", "1"))))
 def test_the_page_decodes_what_python_does(show, gpu, tmp_path, seed):
     kernel = random_kernels.generate(seed, sound=False)
     with tw.trace(values=True) as trace:

@@ -170,3 +170,19 @@ def test_affine_accesses_take_the_same_room_at_any_size():
             copy[(1,)](torch.ones(block * block, device="cuda"), 3, BLOCK=block)
     small, large = (len(launch._data) for launch in trace.launches)
     assert small == large < 400
+
+
+def test_an_integer_that_equals_one_is_still_an_argument(kernels):
+    with tw.trace() as trace:
+        kernels.run_shift(1, step=1)
+    assert trace.launches[0].scalars == {"n": 13, "step": 1}
+
+
+def test_the_items_of_a_fused_launch_keep_their_own_tensors(kernels):
+    with tw.trace() as trace:
+        kernels.run_fused([5, 40])
+    (launch,) = trace.launches
+    assert [launch.tensors[f"x[{item}]"].shape for item in (0, 1)] == [(5,), (40,)]
+    store = launch.programs[2][-1]
+    assert (store.tensor, store.line, store.offsets[0]) == ("out[1]", 30, 16)
+    assert launch.write_counts("out[0]").tolist() == [1] * 5

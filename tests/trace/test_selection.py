@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 import tilewright as tw
-from tilewright.trace import tracer
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -103,13 +102,13 @@ def test_many_launches_stay_within_the_limit_and_a_new_kernel_still_fits(kernels
     assert any(f"{61 - len(trace.launches)} launches were left out" in n for n in trace.notices)
 
 
-def test_past_the_limit_of_launches_a_finding_is_still_traced(kernels, monkeypatch):
-    monkeypatch.setattr(tracer, "MAX_LAUNCHES", 2)
-    with tw.trace() as trace:
-        for k in 16, 16, 16:
-            kernels.run_matmul(k)
+def test_past_the_limit_a_finding_is_still_traced(kernels):
+    with tw.trace(max_mb=0.01) as trace:
+        for _ in range(9):
+            kernels.run_matmul(16)
         kernels.matmul[3, 2](*[torch.zeros(9, device="cuda")] * 3, 24, 40, 16, BLOCK=16)
-    assert [launch.number for launch in trace.launches] == [0, 1, 3]
+    numbers = [launch.number for launch in trace.launches]
+    assert numbers[-1] == 9 and 8 not in numbers and "left out" in repr(trace)
 
 
 @triton.jit

@@ -156,6 +156,7 @@ class CapturedKernel(CompiledKernel):
             cooperative=options.launch_cooperative_grid,
             constexprs=_constexprs(source),
             shared_bytes=shared_bytes,
+            ones=_ones(source),
         )
         self._run = Launcher(kernel, source, backend.target, self._metadata["tmem_size"])
 
@@ -213,6 +214,16 @@ def _constexprs(source: Any) -> tuple[tuple[str, str], ...]:
         (parameter.name, _spelling(source.constants[(parameter.num,)]))
         for parameter in source.fn.params
         if parameter.is_constexpr and (parameter.num,) in source.constants
+    )
+
+
+def _ones(source: Any) -> tuple[str, ...]:
+    if not isinstance(source, ASTSource):
+        return ()
+    return tuple(
+        source.fn.arg_names[number] + "".join(f"[{index}]" for index in indices)
+        for (number, *indices), value in source.constants.items()
+        if type(value) is int and value == 1 and not source.fn.params[number].is_constexpr
     )
 
 

@@ -18,6 +18,7 @@ class Kernel:
     cooperative: bool = False
     constexprs: tuple[tuple[str, str], ...] = ()  # names, and values as the user would write them
     shared_bytes: int | None = None  # known only if Triton's full back end ran
+    ones: tuple[str, ...] = ()  # integer arguments that Triton compiled in because they equal 1
 
 
 @dataclass(frozen=True)

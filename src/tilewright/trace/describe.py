@@ -4,6 +4,7 @@ import ast
 import ctypes
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilewright.capture.launch import Pointer, Scalar
 from tilewright.check.job import Job
-from tilewright.cpu.code import DTYPES
+from tilewright.cpu.code import DTYPES, Use
 from tilewright.trace.records import Tensor
 from tilewright.trace.sources import itemsize, type_name
 
@@ -23,15 +24,19 @@ def describe(job: Job, recording: bytes, contents: Contents) -> tuple[dict[str, 
     reached = np.frombuffer(recording, np.int64, 3 * others, 24).reshape(-1, 3).tolist()
     parts = [recording[24 * (1 + others) :]]
     tensors = {n: {"number": n, **dataclasses.asdict(t)} for n, t in _tensors(job, reached)}
+    for number, uses in enumerate(job.compiled.uses):
+        if number in tensors:
+            tensors[number]["output"] = bool(uses & (Use.WRITES | Use.UPDATES))
     for (number, when), elements in contents.items():
         tensors[number][when] = [sum(map(len, parts)), len(elements), elements.dtype.name]
         parts.append(elements.tobytes() + bytes(-elements.nbytes % 8))
     launch = job.launch
+    scalars = [[a.name, _plain(a.value)] for a in launch.args if isinstance(a, Scalar)]
     header = {
         "kernel": launch.kernel.name,
         "grid": list(launch.grid),
         "constexprs": [[name, _literal(text)] for name, text in launch.kernel.constexprs],
-        "scalars": [[a.name, _plain(a.value)] for a in launch.args if isinstance(a, Scalar)],
+        "scalars": scalars + [[name, 1] for name in launch.kernel.ones],
         "launched_at": dataclasses.asdict(launch.caller),
         "config": launch.config,
         "trial": launch.trial,
@@ -50,7 +55,8 @@ def choose_contents(job: Job, budget_bytes: int) -> list[tuple[int, str]]:
         assert pointer
         for when, storages in ("before", job.reads), ("after", job.writes):
             known = not (when == "after" and job.launch.trial)
-            if known and tensor.extent and pointer.storage_address in storages:
+            used = pointer.storage_address in storages or number >= len(job.compiled.uses)
+            if known and tensor.extent and used:
                 budget_bytes -= tensor.extent * max(tensor.itemsize, 4)
                 chosen += [(number, when)] if budget_bytes >= 0 else []
     return chosen
@@ -90,9 +96,13 @@ def _tensors(job: Job, reached: list[list[int]]) -> Iterator[tuple[int, Tensor]]
         shape = (size_bytes // width,)
         whole = Pointer(name, address, dtype, width, shape, (1,), address, size_bytes, None)
         pointers.append((-2 - place, whole))
+    # The items of a fused launch have the same names for their tensors.
+    totals, seen = Counter(pointer.name for _, pointer in pointers), Counter[str]()
     for number, pointer in pointers:
+        suffix = f"[{seen[pointer.name]}]" if totals[pointer.name] > 1 else ""
+        seen[pointer.name] += 1
         tensor = Tensor(
-            name=pointer.name,
+            name=pointer.name + suffix,
             dtype=pointer.dtype,
             itemsize=pointer.itemsize,
             shape=pointer.shape,

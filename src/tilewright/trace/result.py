@@ -30,7 +30,7 @@ class Trace:
         return self.report.findings
 
     def __repr__(self) -> str:
-        return f"<Trace of {self.summary()}>"
+        return f"<Trace of {'; '.join([self.summary(), *self.notices])}>"
 
     def summary(self) -> str:
         traced = sum(len(launch.programs) for launch in self.launches)

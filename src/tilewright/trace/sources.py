@@ -56,12 +56,14 @@ class Sources:
         """The engine's ops, with the user's frames and torch's names of types."""
         include, described = functools.cache(self.include), []
         seen: Counter[str] = Counter()
+        placed = any(op["frames"] for op in ops)
         for op in ops:
             place = repr((op["name"], op["frames"]))
             frames = user_frames([Frame(*frame) for frame in op["frames"]]) or (fallback,)
             entry = op | {
                 "frames": [[f.file, f.line, f.column, include(f.file, f.line)] for f in frames],
                 "span": _span(frames[0], op["inside"] or op["name"], seen[place]),
+                "generated": placed and not op["frames"],  # as the dispatch of a fused launch is
                 "dtype": type_name(op["dtype"]),
                 "input_dtypes": [type_name(dtype) for dtype in op.get("input_dtypes", ())],
                 "values": [[role, shape, type_name(dtype)] for role, shape, dtype in op["values"]],

@@ -25,7 +25,6 @@ from tilewright.trace.options import ProgramId, Selection, position
 from tilewright.trace.result import Trace
 from tilewright.trace.sources import Sources
 
-MAX_LAUNCHES = 1000  # past this, only a new kernel or a new finding is recorded
 MAX_PROGRAMS = 1 << 18
 _SMALLEST_SHARE_BYTES = 1024
 _GUILTY_SHARE_BYTES = 1 << 20  # what a launch with a new finding gets when nothing is left
@@ -115,8 +114,7 @@ class Tracer:
         if self._sampled:
             yield f"{_launches(self._sampled)} SAMPLED to stay within {limit}: {advice}"
         if self._left_out:
-            limits = f"{limit} or of {MAX_LAUNCHES} launches"
-            yield f"{_launches(self._left_out)} left out, past {limits}: {advice}"
+            yield f"{_launches(self._left_out)} left out, past {limit}: {advice}"
         if cut := sum(len(launch.cut) for launch in self.trace.launches):
             yield f"the records of {plural(cut, 'program')} stop early, at {limit}: {advice}"
         if self._short_of_values:
@@ -219,8 +217,7 @@ class _Run:
             self._tracer._matched.update(p for p, place in places.items() if place is not None)
             programs = list(dict.fromkeys(p for p in places.values() if p is not None))
             asked = len(programs)
-        crowded = len(self._tracer.trace.launches) >= MAX_LAUNCHES
-        full = ops_bytes < _SMALLEST_SHARE_BYTES or crowded
+        full = ops_bytes < _SMALLEST_SHARE_BYTES
         return asked, [] if full and not self._new_kernel else programs
 
     def _decode(self, outcome: Outcome, contents: Contents) -> TracedLaunch:
@@ -244,7 +241,7 @@ class _Run:
         values = launch._table[launch._table[:, 1] & 1 == 0, 4] * 8
         values_bytes = int(values.sum()) + contents
         tracer._values.spent_bytes += values_bytes
-        tracer._ops.spent_bytes += len(launch._data) - values_bytes
+        tracer._ops.spent_bytes += len(launch._data) - values_bytes + len(repr(launch._header))
         tracer._sampled += len(launch.programs) < asked and not hung
         if self._selection.values:
             tracer._short_of_values += not values.all() or values.max() >= wishes.values_bytes

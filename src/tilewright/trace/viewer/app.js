@@ -48,7 +48,7 @@ class App {
         same[turn] ??
         same.at(-1) ??
         Math.max(
-          this.records.findIndex((r) => r.access),
+          this.records.findIndex((r) => r.access && isMain(r.op)),
           0,
         );
     }

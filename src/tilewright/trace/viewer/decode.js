@@ -68,6 +68,10 @@ class Tile {
     return this.affine(Int32Array, 0, steps);
   }
 
+  base() {
+    return wordAt(this.halves, this.head + 1);
+  }
+
   steps() {
     return this.stepWords.map((word) => (word ? wordAt(this.halves, word) : 0));
   }
@@ -75,7 +79,7 @@ class Tile {
   // Exact up to 2^53.
   integers() {
     const { halves } = this;
-    const lanes = this.affine(Float64Array, wordAt(halves, this.head + 1), this.steps());
+    const lanes = this.affine(Float64Array, this.base(), this.steps());
     if (!this.width) return lanes;
     const places = this.places();
     const narrow = this.width < 8 && this.data(ARRAYS[`int${8 * this.width}`]);
@@ -87,19 +91,28 @@ class Tile {
   // The least and the greatest lane, if they are cheap to know.
   bounds() {
     if (this.width) return [-Infinity, Infinity];
-    const ends = new Array(2).fill(wordAt(this.halves, this.head + 1));
+    const ends = new Array(2).fill(this.base());
     this.steps().forEach((step, d) => (ends[step < 0 ? 0 : 1] += step * (this.shape[d] - 1)));
     return ends;
   }
 
-  mask() {
+  // For each dimension of a mask, the first index that may be true and one past the last.
+  box() {
     const { halves, shape } = this;
-    const lanes = new Uint8Array(product(shape)).fill(halves[2 * this.head + 2] ? 1 : 0);
+    return this.stepWords
+      .map((word, d) => (word ? [halves[2 * word], halves[2 * word + 1]] : [0, shape[d]]))
+      .map((ends, d) => ends.map((end) => (this.base() ? clamp(end, 0, shape[d]) : 0)));
+  }
+
+  mask() {
+    const { shape } = this;
+    const lanes = new Uint8Array(product(shape)).fill(this.base() ? 1 : 0);
     const inner = rowMajor(shape);
-    this.stepWords.forEach((word, d) => {
-      for (let at = 0, all = inner[d] * shape[d]; word && at < lanes.length; at += all) {
-        lanes.fill(0, at, at + halves[2 * word] * inner[d]);
-        lanes.fill(0, at + halves[2 * word + 1] * inner[d], at + all);
+    this.box().forEach(([from, to], d) => {
+      const all = inner[d] * shape[d];
+      for (let at = 0; to - from < shape[d] && at < lanes.length; at += all) {
+        lanes.fill(0, at, at + from * inner[d]);
+        lanes.fill(0, at + to * inner[d], at + all);
       }
     });
     if (!this.width) return lanes;

@@ -161,6 +161,7 @@ function dotBody(app, record) {
     more,
     leave: outline,
   });
+  if (!values) result.append(el("figcaption", app.whyNoValues()));
   return [operands[0], el("span.sign", "·"), operands[1], el("span.sign", "→"), result];
 }
 

@@ -200,15 +200,15 @@ class Layout {
     return cell?.inside ? cell.index : null;
   }
 
-  // Calls `visit(place, offset)` for each element, in row-major order.
-  eachElement(visit) {
+  // Calls `visit(place, offset, length, step)` for each line along the last dimension, in order.
+  eachLine(visit) {
     const length = this.sizes.at(-1) ?? 1,
       step = this.steps.at(-1) ?? 0;
-    for (let place = 0; place < this.count;) {
+    for (let place = 0; place < this.count; place += length) {
       let offset = 0;
       for (let k = 0; k < this.sizes.length - 1; k++)
         offset += (Math.floor(place / this.inner[k]) % this.sizes[k]) * this.steps[k];
-      for (let i = 0; i < length; i++) visit(place++, offset + i * step);
+      visit(place, offset, length, step);
     }
   }
 }

@@ -13,6 +13,7 @@ class Lanes {
     this.invalid = access.invalid?.integers();
     this.owners = access.owners?.integers();
     this.owner = access.owner;
+    this.pointers = access.pointers;
   }
 
   ownerOf(lane) {
@@ -64,6 +65,23 @@ class Lanes {
 const ownersOf = (access) =>
   access.owners ? [...new Set(access.owners.integers())] : [access.owner];
 
+// Calls `visit(owner, offset, bytes)` for live lanes. Rows under a box need no entry for each lane.
+function eachLiveRun(access, visit) {
+  const { pointers, mask, op, owner } = access,
+    steps = pointers.steps();
+  if (access.owners || pointers.width || mask.width || steps.at(-1) !== op.itemsize)
+    return new Lanes(access).eachRun(
+      (owner, offset, bytes, state) => state !== State.masked && visit(owner, offset, bytes),
+    );
+  const box = mask.box();
+  const descend = (d, offset) => {
+    const [from, to] = box[d];
+    if (d < steps.length - 1) for (let i = from; i < to; i++) descend(d + 1, offset + i * steps[d]);
+    else if (from < to) visit(owner, offset + from * steps[d], (to - from) * steps[d]);
+  };
+  descend(0, pointers.base());
+}
+
 // As `Access` in records.py has them.
 function accessCost(launch, lanes) {
   const byOwner = new Map();
@@ -97,11 +115,38 @@ function accessCost(launch, lanes) {
   return { live, invalid, sectors, efficiency, bytes: live * lanes.itemsize };
 }
 
+// A tile that hangs over the edge of a matrix has masked lanes whose addresses lie in the next row.
+// They read better beside the edge. Gives a lane's row and column, if the tile is such a rectangle.
+function overhang(tensor, lanes) {
+  const { layout, itemsize } = tensor,
+    { pointers } = lanes,
+    anchor = lanes.live.indexOf(1);
+  if (layout.dims.length !== 2 || pointers.width || lanes.owners || anchor < 0) return null;
+  const index = lanes.itemsize === itemsize && layout.indexOf(lanes.offsets[anchor] / itemsize);
+  const moves = pointers
+    .steps()
+    .map((step, d) => [step, pointers.shape[d], rowMajor(pointers.shape)[d]])
+    .filter(([step, size]) => step && size > 1)
+    .map(([step, size, inner]) => [layout.steps.indexOf(step / itemsize), size, inner]);
+  if (!index || moves.some(([axis]) => axis < 0)) return null;
+  return (lane) => {
+    const place = layout.dims.map((d) => index[d]);
+    for (const [axis, size, inner] of moves)
+      place[axis] += (Math.floor(lane / inner) % size) - (Math.floor(anchor / inner) % size);
+    return place;
+  };
+}
+
 // Adds the cells of `tensor` under the lanes. `restate` may change a state, or drop it with 0.
 // Returns how many elements could not be drawn.
 function addLanes(runs, tensor, lanes, restate = (state) => state) {
   let missed = 0;
+  const placeOf = restate(State.masked) && overhang(tensor, lanes);
+  if (placeOf)
+    for (let lane = 0; (lane = lanes.live.indexOf(0, lane)) >= 0; lane++)
+      runs.add(...placeOf(lane), 1, State.masked);
   lanes.eachRun((owner, offset, bytes, state) => {
+    if (placeOf && state === State.masked) return;
     if (owner !== tensor.number || !(state = restate(state))) return;
     const first = Math.floor(offset / tensor.itemsize);
     const length = Math.ceil((offset + bytes) / tensor.itemsize) - first;
@@ -126,49 +171,57 @@ const COVERAGE = [
   [State.invalid, "written twice or more"],
 ];
 
-// How often the whole launch stored to each element. Null if nothing writes to the tensor.
+function countWrites(counts, begin, end, atomic) {
+  if (atomic) for (let i = begin; i < end; i++) counts[i] |= 128;
+  else for (let i = begin; i < end; i++) if ((counts[i] & 127) < 127) counts[i]++;
+}
+
+// How many of `most` counts, `step` apart, equal the first.
+function alike(counts, offset, step, most) {
+  let length = 1;
+  for (const first = counts[offset]; length < most && counts[(offset += step)] === first;) length++;
+  return length;
+}
+
+// How often the whole launch stored to each element. Null if the kernel cannot write to the tensor.
 function coverage(launch, tensor) {
   const { layout, itemsize } = tensor,
     shifts = shiftsTo(launch, tensor);
   const extent = layout.sizes.reduce((sum, size, k) => sum + (size - 1) * layout.steps[k], 1);
   const fits = Math.max(extent, layout.count) <= MAX_COVERAGE_ELEMENTS;
   let counts = null,
-    isOutput = false; // each count has a flag for atomics as its top bit
+    isOutput = Boolean(tensor.output); // each count has a flag for atomics as its top bit
   for (const log of launch.logs)
     launch.walk(log, (op, step, access) => {
       if (!access || op.kind === "load" || !(access.owners || shifts.has(access.owner))) return;
       isOutput ||= ownersOf(access).includes(tensor.number);
       if (!fits) return;
       counts ??= new Uint8Array(extent);
-      new Lanes(access).eachRun((owner, offset, bytes, state) => {
-        if (state === State.masked || !shifts.has(owner)) return;
+      eachLiveRun(access, (owner, offset, bytes) => {
+        if (!shifts.has(owner)) return;
         const begin = (offset + shifts.get(owner)) / itemsize;
         const end = Math.min(Math.ceil(begin + bytes / itemsize), extent);
-        for (let i = Math.max(Math.ceil(begin), 0); i < end; i++)
-          if (op.kind === "atomic") counts[i] |= 128;
-          else if ((counts[i] & 127) < 127) counts[i]++;
+        countWrites(counts, Math.max(Math.ceil(begin), 0), end, op.kind === "atomic");
       });
     });
   if (!isOutput) return null;
   if (!fits) return { tooLarge: true };
+  counts ??= new Uint8Array(extent);
   const unwritten = launch.hasAllWrites ? State.never : State.cell;
   const stateOf = (n) =>
     (n & 127) > 1 ? State.invalid : n & 128 ? State.atomic : n ? State.once : unwritten;
   const runs = new Runs(),
     totals = STATES.map(() => 0);
-  let first = 0,
-    current = 0;
-  const close = (end) => {
-    layout.addInOrder(runs, first, end - first, current);
-    totals[current] += end - first;
-  };
-  layout.eachElement((place, offset) => {
-    const state = stateOf(counts[offset]);
-    if (state === current) return;
-    close(place);
-    [first, current] = [place, state];
+  layout.eachLine((place, offset, length, step) => {
+    for (let done = 0; done < length;) {
+      const at = offset + done * step,
+        state = stateOf(counts[at]),
+        count = alike(counts, at, step, length - done);
+      layout.addInOrder(runs, place + done, count, state);
+      totals[state] += count;
+      done += count;
+    }
   });
-  close(layout.count);
   return { runs, totals, counts };
 }
 
@@ -189,9 +242,9 @@ function touchesOf(launch, tensor, offset) {
           return;
       }
       let hit = false;
-      new Lanes(access).eachRun((owner, at, bytes, state) => {
+      eachLiveRun(access, (owner, at, bytes) => {
         at += shifts.get(owner);
-        hit ||= state !== State.masked && at < end && at + bytes > begin;
+        hit ||= at < end && at + bytes > begin;
       });
       if (hit && !byOp.has(op)) byOp.set(op, { log, op, step, times: 0 });
       if (hit) byOp.get(op).times++;

@@ -2,7 +2,8 @@
 
 const STEP_PX = 24;
 const MAX_LIST_PX = 8e6; // browsers cannot lay out much more
-const isMain = (op) => isAccess(op) || ["dot", "reduce", "scan", "loop"].includes(op.kind);
+const isMain = (op) =>
+  !op.generated && (isAccess(op) || ["dot", "reduce", "scan", "loop"].includes(op.kind));
 const lineKey = (file, line) => `${line}:${file}`;
 
 class SourcePanel {
@@ -114,7 +115,21 @@ class GridPanel {
     const pick = ({ offset, inside }) => inside && this.pickNear(offset);
     this.plot = new Plot(new Layout(shape, rowMajor(shape), 1), { describe, pick, axes: false });
     this.traced = this.runsOf(launch.traced.keys(), State.seen);
+    this.guilty = [...app.launchLinks().map((link) => link.program), ...this.alsoInvalid()];
     fill(byId("grid"), this.plot.node);
+  }
+
+  // A finding links to one program. Others may have invalid lanes on its line.
+  alsoInvalid() {
+    const { launch, findings } = this.app,
+      found = new Set();
+    const linked = findings.filter((finding) => this.app.launchLinks([finding]).length);
+    const lines = new Set(linked.map(({ file, line }) => lineKey(file, line)));
+    for (const log of lines.size ? launch.traced.values() : [])
+      launch.walk(log, (op, step, access) => {
+        if (access?.invalid && lines.has(lineKey(...op.frames[0]))) found.add(log.id);
+      });
+    return found;
   }
 
   // In a large grid a pixel holds many programs, of which few may be traced.
@@ -135,8 +150,8 @@ class GridPanel {
 
   update() {
     const { app } = this,
-      { launch } = app;
-    const guilty = app.launchLinks().map((link) => link.program);
+      { launch } = app,
+      { guilty } = this;
     const touching = app.picked?.touches.map(({ log }) => log.id) ?? [];
     const current = this.runsOf([app.program], State.live);
     const marks = app.picked

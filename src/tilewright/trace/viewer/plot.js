@@ -1,7 +1,9 @@
 // A canvas that shows the cells of a layout, at any zoom. Its cost follows pixels and runs.
 
 const MAX_CELL_PX = 72,
-  FIT_CELL_PX = 34;
+  FIT_CELL_PX = 34,
+  THIN_PX = 48,
+  STRETCHED_PX = 260;
 const palette = { pixels: [], heat: [] };
 const plots = new Map(); // by element
 const resizes = new ResizeObserver((entries) => {
@@ -84,7 +86,8 @@ class Plot {
     const fit = Math.min(width / columns, height / rows, FIT_CELL_PX);
     const scale = Math.max(this.zoom?.scale ?? 0, fit);
     const axis = (start, room, first, count, middle) => {
-      const step = Math.max(scale, Math.min(Math.min(room, 96) / count, 14));
+      const least = count * fit < THIN_PX * Math.sqrt(this.layout.panels) ? STRETCHED_PX : 0;
+      const step = Math.max(scale, Math.min(Math.min(room, least) / count, 14));
       const half = room / step / 2;
       middle =
         count * step <= room + 1
@@ -307,7 +310,8 @@ class Plot {
       const every = 2 ** Math.max(Math.ceil(Math.log2(spacing / axis.step)), 0);
       for (let at = Math.ceil(first / every) * every; at < end; at += every) {
         const pixel = axis.zero + at * axis.step;
-        if (pixel >= axis.start - 1 && pixel < axis.start + axis.room - 8) draw(at, pixel);
+        if (pixel >= axis.start - 1 && pixel < axis.start + axis.room - spacing / 2)
+          draw(at, pixel);
       }
     };
     const above = Math.max(y.zero + box[0] * y.step, y.start) - 7;

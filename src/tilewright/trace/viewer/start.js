@@ -1,10 +1,12 @@
 // The heading, and the first view.
 
+const shortened = (text) => (text.length > 100 ? `${text.slice(0, 99)}…` : text);
+
 function showArguments({ launch, launchIndex, packed }) {
   const pair =
     (kind) =>
     ([name, value]) =>
-      el(`code.${kind}`, `${name}=`, el("b", value));
+      el(`code.${kind}`, { title: value }, `${name}=`, el("b", shortened(value)));
   const { file, line } = launch.launched_at;
   fill(
     byId("arguments"),

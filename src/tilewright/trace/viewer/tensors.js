@@ -68,6 +68,7 @@ class Card {
     const picked = app.picked?.tensor === tensor && app.picked.cell;
     scene.outlines = picked ? [[picked.row, picked.column, picked.row + 1, picked.column + 1]] : [];
     this.node.classList.toggle("active", Boolean(scene.active));
+    this.node.classList.toggle("output", app.mode === "coverage" && Boolean(this.coverage));
     fill(this.footer, tensor.layout.count ? caption : "no elements");
     this.plot.show(scene);
     if (app.follows && scene.focus) this.plot.zoomTo(scene.focus);
@@ -137,7 +138,7 @@ class Card {
     ];
   }
 
-  describe({ index, offset, inside }) {
+  describe({ index, offset, inside, row, column }) {
     const { app, tensor } = this,
       { launch } = app;
     const lines = [
@@ -149,7 +150,12 @@ class Card {
     for (const { record, lanes, title } of app.mode === "access"
       ? this.mine([...app.shown, ...app.rivals])
       : []) {
-      const found = lanes.at(tensor, offset),
+      const placeOf = overhang(tensor, lanes);
+      const drawnHere = (lane) =>
+        placeOf && !lanes.live[lane]
+          ? String(placeOf(lane)) === String([row, column])
+          : inside || !tensor.layout.indexOf(offset);
+      const found = lanes.at(tensor, offset).filter(drawnHere),
         lane = found.find((i) => lanes.live[i]) ?? found[0];
       if (lane === undefined) continue;
       touched = true;
@@ -231,8 +237,9 @@ class TensorsPanel {
   showProgram() {
     const { launch, records } = this.app;
     let { tensors } = launch;
-    if (tensors.length > MAX_CARDS) {
-      const touched = new Set(records.flatMap(({ access }) => (access ? ownersOf(access) : [])));
+    if (tensors.length > MAX_CARDS || launch.ops.some((op) => op.generated)) {
+      const own = records.filter(({ access, op }) => access && !op.generated);
+      const touched = new Set(own.flatMap(({ access }) => ownersOf(access)));
       tensors = tensors.filter((tensor) => touched.has(tensor.number));
     }
     if (
@@ -242,11 +249,12 @@ class TensorsPanel {
     )
       return;
     this.cards = tensors.map((tensor) => new Card(this.app, tensor));
-    const hidden = launch.tensors.length - tensors.length;
+    const some = `the ${grouped(tensors.length)} of ${grouped(launch.tensors.length)} that it touches`;
+    fill(byId("some-tensors"), tensors.length < launch.tensors.length && some);
+    byId("tensors").dataset.count = tensors.length;
     fill(
       byId("tensors"),
       this.cards.map((card) => card.node),
-      hidden > 0 && el("p.empty", `This program touches none of the other ${grouped(hidden)}.`),
       !launch.tensors.length && el("p.empty", "This launch has no tensors."),
     );
   }
