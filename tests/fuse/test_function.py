@@ -8,6 +8,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
+from benchmarks import random_kernels
 from tests.fuse import programs
 from tests.fuse.kernels import affine, axpy, copy_tile, row_sums, square_product, through_table
 
@@ -264,3 +265,22 @@ def test_mistakes():
         tw.fuse(print).explain()
     with pytest.raises(ValueError, match="cpu tensor"):
         tw.fuse(add_into)(torch.ones(64), *ones(1))
+
+
+def test_random_kernels_give_the_same_bits_fused(cuda, tmp_path):
+    """They have loops, branches, atomics, reductions and scans, on tiles of every rank."""
+    generated = [random_kernels.generate(seed, sound=True) for seed in range(6)]
+    launches = [kernel.load(tmp_path) for kernel in generated]
+    plain, together = ([kernel.tensors() for kernel in generated] for _ in range(2))
+
+    def run(arguments):
+        for launch, tensors in zip(launches, arguments, strict=True):
+            launch(tensors)
+
+    run(plain)
+    fused = tw.fuse(run)
+    fused(together)
+    assert fused.launches < len(launches)
+    for expected, found in zip(plain, together, strict=True):
+        for name in "shared", "int_out", "float_out":
+            torch.testing.assert_close(found[name], expected[name], rtol=0, atol=0, equal_nan=True)

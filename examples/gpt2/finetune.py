@@ -1,0 +1,36 @@
+"""Fine-tunes on one text. Each step of the optimizer is one fused launch."""
+
+import sys
+from pathlib import Path
+
+import torch
+from model import GPT2, arguments, pretrained
+
+import tilewright as tw
+
+sys.path.append(str(Path(__file__).parents[1]))
+from adamw import AdamW
+
+
+def train_step(model, optimizer, batch):
+    optimizer.zero_grad()
+    with tw.scope("forward"):
+        loss = model.loss(batch)
+    with tw.scope("backward"):
+        loss.backward()
+    with tw.scope("optimizer"):
+        optimizer.step()
+    return loss
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--text", default="A launch is data, and every tool is a function of it.")
+    parser.add_argument("--steps", type=int, default=3)
+    flags = parser.parse_args()
+    original, tokenizer = pretrained(flags)
+    batch = torch.tensor([tokenizer.encode(flags.text)], device="cuda")
+    model = GPT2(original).cuda()
+    optimizer = AdamW(model.parameters(), lr=1e-4)
+    for _ in range(flags.steps):
+        print(f"loss {train_step(model, optimizer, batch).item():.4f}")

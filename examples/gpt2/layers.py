@@ -1,0 +1,71 @@
+"""Launches the kernels, and tells autograd about them."""
+
+import torch
+import triton
+from backward import add_norm_backward_kernel, attention_backward_kernel
+from forward import add_norm_kernel, attention_kernel
+
+TRAINING_BLOCK = 32
+
+
+def add_norm(x, update, weight, bias, eps):
+    """`x + update`, and the layer norm of that. `update` may be None."""
+    total, normed = torch.empty_like(x), torch.empty_like(x)
+    rows, width = x.shape
+    add_norm_kernel[(rows,)](
+        x, update, weight, bias, total, normed, eps, width, triton.next_power_of_2(width)
+    )
+    return total, normed
+
+
+def cached_attention(qkv, cache, position):
+    """Continues one sequence, and adds its keys and values to `cache`."""
+    count, (heads, head) = qkv.shape[0], cache.shape[2:]
+    out = qkv.new_empty(count, heads * head)
+    grid = triton.cdiv(count, 16), heads
+    attention_kernel[grid](qkv, out, None, cache, position, count, heads, head, 16, 64)
+    return out
+
+
+class AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, update, weight, bias, eps):
+        total, normed = add_norm(x, update, weight, bias, eps)
+        ctx.save_for_backward(total, weight)
+        ctx.eps = eps
+        return total, normed
+
+    @staticmethod
+    def backward(ctx, d_total, d_normed):
+        total, weight = ctx.saved_tensors
+        rows, width = total.shape
+        d_x = torch.empty_like(total)
+        d_weight, d_bias = (torch.zeros_like(weight, dtype=torch.float32) for _ in range(2))
+        add_norm_backward_kernel[(rows,)](
+            *(total, weight, d_total.contiguous(), d_normed.contiguous(), d_x, d_weight, d_bias),
+            *(ctx.eps, width, triton.next_power_of_2(width)),
+        )
+        return d_x, d_x if ctx.needs_input_grad[1] else None, d_weight, d_bias, None
+
+
+class Attention(torch.autograd.Function):
+    """Causal attention within each run of `count` rows."""
+
+    @staticmethod
+    def forward(ctx, qkv, count, heads):
+        rows, width = qkv.shape[0], qkv.shape[1] // 3
+        out, log_norms = qkv.new_empty(rows, width), qkv.new_empty(rows, heads, dtype=torch.float32)
+        ctx.grid = triton.cdiv(count, TRAINING_BLOCK), heads, rows // count
+        ctx.sizes = count, heads, width // heads, TRAINING_BLOCK
+        attention_kernel[ctx.grid](qkv, out, log_norms, None, None, *ctx.sizes, TRAINING_BLOCK)
+        ctx.save_for_backward(qkv, out, log_norms)
+        return out
+
+    @staticmethod
+    def backward(ctx, d_out):
+        qkv, out, log_norms = ctx.saved_tensors
+        d_qkv = torch.empty_like(qkv)
+        attention_backward_kernel[ctx.grid](
+            qkv, out, log_norms, d_out.contiguous(), d_qkv, *ctx.sizes
+        )
+        return d_qkv, None, None
