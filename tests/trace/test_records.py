@@ -186,3 +186,16 @@ def test_the_items_of_a_fused_launch_keep_their_own_tensors(kernels):
     store = launch.programs[2][-1]
     assert (store.tensor, store.line, store.offsets[0]) == ("out[1]", 30, 16)
     assert launch.write_counts("out[0]").tolist() == [1] * 5
+
+
+@triton.jit
+def count_up(limits, out):
+    for i in range(tl.cdiv(tl.load(limits + tl.program_id(0)), 2)):
+        tl.store(out + i, 1)
+
+
+def test_the_bound_of_a_loop_is_computed_once_as_it_is_written():
+    with tw.trace() as trace:
+        count_up[(1,)](torch.tensor([3], device="cuda"), torch.zeros(2, device="cuda"))
+    names = [record.name for record in trace.launches[0].programs[0]]
+    assert [names.count(name) for name in ("program_id", "load", "div", "store")] == [1, 1, 1, 2]

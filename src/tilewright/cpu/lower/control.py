@@ -11,7 +11,7 @@ from tilewright.cpu.lower.notes import Notes, Tracing
 from tilewright.cpu.lower.ptx import block as ptx
 from tilewright.cpu.lower.windows import Window
 from tilewright.ir.location import Frame
-from tilewright.ir.nodes import Block, Module, Op, Region, Value
+from tilewright.ir.nodes import Block, Module, Op, Region, Value, walk
 from tilewright.ir.types import I1, I64, Number, Pointer, Type, element_of, shape_of
 
 Lowered = Reg | Window
@@ -22,6 +22,7 @@ _RULES: dict[str, Rule] = (
 _HINTS = ("tt.divisibility", "tt.contiguity", "tt.constancy")
 # Folds that need no rounding between their steps, and so suit narrow types too.
 _EXACT_FOLDS = frozenset({"min", "max", "or", "xor", "fmin", "fmax"})
+_PLAIN_VALUES = frozenset({"tt.load", "tt.addptr", "tt.get_program_id", "tt.get_num_programs"})
 
 
 def lower(module: Module, tracing: Tracing = Tracing.OFF) -> Function:
@@ -58,6 +59,27 @@ def _without_unused_tiles(combiner: Sequence[Instr]) -> list[Instr]:
             read.update(instr.operands)
             kept.append(instr)
     return kept[::-1]
+
+
+def _as_written(ops: Sequence[Op]) -> Sequence[Op]:
+    """Triton evaluates the argument of `range(n)` twice, and leaves the first result unused."""
+    heads = {(f.file, f.line) for op in ops if op.name == "scf.for" for f in op.frames[:1]}
+    if not heads:
+        return ops
+    read: set[Value] = set()
+    kept = []
+    for op in reversed(ops):
+        in_head = any((f.file, f.line) in heads for f in op.frames[:1])
+        if not (in_head and _only_computes(op) and read.isdisjoint(op.results)):
+            read.update(op.operands, *(x.operands for region in op.regions for x in walk(region)))
+            kept.append(op)
+    return kept[::-1]
+
+
+def _only_computes(op: Op) -> bool:
+    if op.name == "tt.call":
+        return op.attrs["callee"].startswith("triton.language.standard.")
+    return op.name in _PLAIN_VALUES or op.name.startswith("arith.")
 
 
 def _registers(values: Iterable[Lowered]) -> tuple[Reg, ...]:
@@ -100,7 +122,7 @@ class _Lowering:
         """Lowers all of `block` but its terminator, and returns the terminator's operands."""
         self.values.update(zip(block.args, arguments, strict=True))
         frames = self.b.frames
-        for op in block.ops[:-1]:
+        for op in _as_written(block.ops)[:-1]:
             self.b.frames = op.frames + self.callers
             results = self.noted(op, self.b.notes) if self.b.notes else self.op(op)
             self.values.update(zip(op.results, results, strict=True))
