@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn, TextIO
 
 from tilewright.check.console import Console
@@ -27,6 +28,7 @@ _KINDS = {
     "hatchet": "a tree for proton-viewer",
 }
 _DEFAULT_FOR_RANKS = "tilewright-profile.json"
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _EPILOG = """\
 The script's output passes through, and the table goes to stderr. A FILE of `-` is stdout.
 Under torchrun, each rank writes FILE with .rankN in its name, and the last to end merges them.
@@ -53,7 +55,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--target", metavar="GPU", help="use no GPU, and predict for this one (default: h100)")
+    add("--target", metavar="NAME", help="use no GPU, and predict for this one (default: h100)")
     for kind, text in _KINDS.items():
         add(f"--{kind}", metavar="FILE", help=f"write {text}")
     add(
@@ -91,6 +93,11 @@ def run(flags: argparse.Namespace) -> int:
     if flags.diff or flags.merge:
         return _report_on_stored(flags, outputs)
     program = script.given_script(flags)
+    if Path(program.name).name in _LAUNCHERS:
+        raise UsageError(
+            "a profile is of one process, so torchrun must start one for each rank: "
+            "torchrun --nproc-per-node N -m tilewright profile script.py"
+        )
     if flags.target is not None:
         find_gpu(flags.target)
     with contextlib.ExitStack() as streams:

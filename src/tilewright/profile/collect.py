@@ -55,10 +55,10 @@ def collect(recorder: Recorder, notices: Iterable[str]) -> Profile:
             for row in by_kernel(found)
         ]
     entries = {registry.paths[scope]: count for scope, count in list(recorder.entries.items())}
-    scopes = [
-        replace(scope, total=_with_metrics(recorder, scope.total, own.get((scope.path, None), {})))
-        for scope in scope_tree(direct, entries | {(): 1})
-    ]
+    entries |= {path: entries.get(path, 0) for path, _ in own} | {(): 1}
+    scopes = scope_tree(
+        direct, entries, lambda path, row: _with_metrics(recorder, row, own.get((path, None), {}))
+    )
     if len(events) >= MAX_EVENTS:
         notices = [
             *notices,
@@ -164,14 +164,15 @@ class _Rows:
         """An op's work is put down to the slowest of its kernels."""
         group, work = self._groups[_scope_of(total), 0, total.call], self._call_work(total.call)
         if work is None:
-            return replace(row, notes=("torch's formula for it needs more than shapes",))
+            return replace(row, notes=("torch has no formula for it that shapes are enough for",))
         times: collections.Counter[str] = collections.Counter()
         for each in group:
             times[each.name] += -1 if each.copied_bytes else each.time_ns
         if total.name != times.most_common(1)[0][0]:
             return self._counted(row, Work(), "estimate")
-        calls = sum(each.count for each in group if each.first)
         launches = sum(each.count for each in group if each.name == total.name)
+        # An op's first submission may leave no record, as a fill of no bytes does.
+        calls = sum(each.count for each in group if each.first) or launches
         return self._counted(row, work.times(calls * total.count, launches), "estimate")
 
 

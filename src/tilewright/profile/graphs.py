@@ -48,13 +48,19 @@ class Capture(Lane):
         self.readings: list[tuple[Key, Reading]] = []
         self._contexts: dict[Ring, torch.Tensor] = {}
         self._replayed_in: int | None = None
+        self._replayed_on: Any = None  # a stream
 
     def context(self, ring: Ring) -> torch.Tensor:
         return self._contexts.setdefault(ring, self._words(ring, None)[1])
 
     def announce_replay(self, scope: int, marks: SiteMarks) -> None:
+        if not self._contexts:
+            return
+        earlier, self._replayed_on = self._replayed_on, torch.cuda.current_stream()
         if scope != self._replayed_in:
             self._replayed_in = scope
+            if earlier not in (None, self._replayed_on):  # that replay may yet read the words
+                self._replayed_on.wait_stream(earlier)
             with marks.hidden():
                 for word in self._contexts.values():
                     word.fill_(scope + 1)

@@ -37,7 +37,10 @@ class Reading:
 def read(name: object, value: Any) -> Reading:
     if not isinstance(name, str) or not name:
         raise UsageError(f"{caller()}: a metric's name must be a string, not {name!r}")
-    if isinstance(value, torch.Tensor):
+    values: Any
+    if type(value) in (int, float):
+        values, is_float, length = [value], type(value) is float, 1
+    elif isinstance(value, torch.Tensor):
         if value.is_complex() or value.layout != torch.strided or value.is_meta:
             _refuse(name, "must be a dense tensor of real numbers")
         is_float, length = value.is_floating_point(), value.numel()

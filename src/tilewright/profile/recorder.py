@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewright.capture import deferral
 from tilewright.capture.probe import calls, cupti, launches, library
 from tilewright.capture.probe.library import probe
 from tilewright.hardware import Gpu, gpu_from_properties
@@ -73,6 +74,11 @@ class Recorder:
         """Records all of the metrics or none, in this thread's scope."""
         if not given:
             return
+        if (fusing := deferral.listener()) is not None:
+            # A launch that is to write a value may be waiting to be fused.
+            if any(isinstance(value, torch.Tensor) and value.is_cuda for value in given.values()):
+                deferral.unheard(fusing.settle, "a metric on the GPU")
+            return deferral.unheard(self.record, given, kernel)
         scope, capture = self.scope(), self.graphs.capture()
         with self.marks.hidden():
             readings = {name: metrics.read(name, value) for name, value in given.items()}
@@ -89,7 +95,7 @@ class Recorder:
 
     def after_push(self) -> None:
         """The CPU engine may undo a launch and run it again, so only now is a record final."""
-        if self.virtual:
+        if self.virtual and any(buffer.is_filling() for buffer in ring.all_rings()):
             self._drain()
 
     @contextlib.contextmanager
@@ -167,7 +173,7 @@ class Recorder:
                 if overdue or any(buffer.is_filling() for buffer in ring.all_rings()):
                     self._drain()
                     drained_s = time.monotonic()
-                if overdue and probe().tw_submitted() > flushed + _FLUSH_EVERY:
+                if probe().tw_submitted() > flushed + _FLUSH_EVERY:
                     flushed = probe().tw_submitted()
                     probe().tw_flush(False)
 

@@ -69,7 +69,13 @@ class Channel:
 
 paths = Numbering[Path](())
 _NO_KERNEL = Kernel("")
-sites = Numbering(Site(_NO_KERNEL, "none"), Site(_NO_KERNEL, "hidden"))
+sites = Numbering(  # the first are those that the probe's library names
+    Site(_NO_KERNEL, "none"),
+    Site(_NO_KERNEL, "hidden"),
+    Site(
+        _NO_KERNEL, "(autotuning)", failure="these are trials, and the cache flushes between them"
+    ),
+)
 channels = Numbering(Channel(0, 0, None, False, 0))
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -123,9 +123,14 @@ class Scope:
 
 
 def scope_tree(
-    direct: Mapping[ScopePath, list[Row]], entries: Mapping[ScopePath, int]
+    direct: Mapping[ScopePath, list[Row]],
+    entries: Mapping[ScopePath, int],
+    finish: Callable[[ScopePath, Row], Row],
 ) -> list[Scope]:
-    """Every scope that holds anything, each after its parent, and siblings as they first came."""
+    """Every scope that holds anything, each after its parent, and siblings as they first came.
+
+    `finish` turns the sum of what is in a scope into its total, which its parent then adds up.
+    """
     used = [*entries, *(path for path, rows in direct.items() if rows)]
     children: dict[ScopePath, dict[ScopePath, None]] = collections.defaultdict(dict)
     for path in used:
@@ -134,8 +139,9 @@ def scope_tree(
 
     def subtree(path: ScopePath) -> list[Scope]:
         below, kernels = [subtree(child) for child in children[path]], direct.get(path, [])
-        parts = [*kernels, *(tree[0].total for tree in below if tree[0].total.count)]
-        total = replace(total_of(parts, "/".join(path)), metrics={}, notes=())
+        totals = (tree[0].total for tree in below)
+        parts = [*kernels, *(each for each in totals if each.count or each.counts != "unknown")]
+        total = finish(path, replace(total_of(parts, "/".join(path)), metrics={}, notes=()))
         scope = Scope(path=path, entries=entries.get(path, 0), total=total, kernels=kernels)
         return [scope, *(each for tree in below for each in tree)]
 

@@ -16,9 +16,12 @@ _LANES = {
     "sm_80": (256, 64, 32),
     "sm_90": (256, 128, 64),
     "sm_100": (128, 128, 64),
+    "gfx90a": (128, 64, 64),
+    "gfx942": (128, 128, 64),
+    "gfx950": (128, 128, 64),
 }
 _OTHER_LANES = (128, 128, 2)
-_FP64_TENSOR_SPEEDUP = {"sm_80": 2, "sm_90": 2}
+_FP64_TENSOR_SPEEDUP = {"sm_80": 2, "sm_90": 2, "gfx90a": 2, "gfx942": 2}
 
 
 def peak_flops_per_s(gpu: Gpu, kind: Flops) -> float:

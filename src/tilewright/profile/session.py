@@ -72,6 +72,7 @@ class Profiler:
         self._console = console
         self._stack = contextlib.ExitStack()
         self._check = Report()
+        self._caveats: list[str] = []
 
     def start(self) -> None:
         global _recorder
@@ -80,6 +81,11 @@ class Profiler:
                 raise UsageError(
                     f"{caller()}: another profiler is active (tilewright's own), and profiles do "
                     "not nest: use tw.scope to tell parts of one apart"
+                )
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise UsageError(
+                    f"{caller()}: a profile cannot start while a CUDA graph is being captured: "
+                    "put it around both the capture and the replays"
                 )
             library.load(self._console.announce)
             self._recorder = Recorder(self._virtual_target(stack), self._ring_bytes)
@@ -107,20 +113,33 @@ class Profiler:
                 f"{caller()}: times for {self._target.name} cannot be predicted in a process that "
                 "already uses a real GPU: leave the target out, or use `tilewright profile`"
             )
-        if not virtual_gpu.installed() and not self._target and torch.cuda.is_available():
+        if virtual_gpu.real_gpu_in_use() and interceptions:
+            raise UsageError(
+                f"{caller()}: under a check or a trace, kernels run on the CPU and cannot be "
+                "timed: move the profile out of that block"
+            )
+        # Unlike `is_available`, counting leaves the script free to set CUDA_VISIBLE_DEVICES.
+        if not virtual_gpu.installed() and not self._target and torch.cuda.device_count():
             return None
         if interceptions and self._target in (None, interceptions[-1].gpu):
             return interceptions[-1].gpu  # an enclosing check runs the launches
-        gpu = self._target or find_gpu(Options.target)
+        gpu = compiled_for = self._target or find_gpu(Options.target)
+        if gpu.vendor != "nvidia":
+            compiled_for = find_gpu(Options.target)
+            self._caveats.append(
+                f"the script saw an {compiled_for.name}, since the virtual GPU is only NVIDIA's: "
+                f"nothing but the roofline is that of {gpu.name}"
+            )
         # A launch's arithmetic is then done only if something reads its results.
-        options = Options(target=gpu.name, bounds_only=True, max_configs=1)
+        options = Options(target=compiled_for.name, bounds_only=True, max_configs=1)
         session = Session(Settings(options), self._console)
         stack.enter_context(session.running())
         self._check = session.report
         return gpu
 
     def _notices(self) -> Iterator[str]:
-        yield from self._check.unsupported
+        yield from (*self._caveats, *self._check.unsupported)
+        yield from (text.replace("CHECKED", "PROFILED") for text in self._check.notices)
         if errors := self._check.errors:
             yield (
                 f"the kernels have {plural(len(errors), 'bug')}, such as {errors[0].kind} at "

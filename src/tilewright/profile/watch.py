@@ -34,7 +34,7 @@ def watch(recorder: "Recorder", observed: Observed) -> Run:
     def run(*arguments: Any) -> None:
         nonlocal watcher, key
         mark = marks.site
-        if mark[0]:  # the profiler's own launch, or that of a metadata hook
+        if mark[0]:  # the launch is the profiler's own, a metadata hook's, or a trial
             return launch(*arguments)
         site = sites.get(key(arguments))
         if site is None:

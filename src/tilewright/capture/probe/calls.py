@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,14 @@ _DTYPES = {
     **{"Half": "float16", "Float": "float32", "Double": "float64"},
     **{"ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
 }
+# Each has the formula of another op, given only the leading tensors.
+_MATMULS = {
+    **dict.fromkeys(("mm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), "mm"),
+    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation"), "addmm"),
+    **dict.fromkeys(("baddbmm", "baddbmm_", "addbmm", "addbmm_"), "baddbmm"),
+    "bmm": "bmm",
+}
+_MULTIPLIES = re.compile(r"(^|_)mm(_|$)|attention")  # far from free, with a formula or without
 _NO_WORK = ("empty", "new_empty", "resize", "set_", "record_stream", "_local_scalar", "is_", "_pin")
 
 
@@ -63,20 +73,32 @@ class Call:
         return self.name == _ATTENTION or not (only_reshapes or is_shortcut)
 
     def flops(self) -> float | None:
-        """By torch's formula. None if it has one that cannot be worked out from shapes alone."""
-        if self.name == _ATTENTION:
-            formula = flop_counter.flop_registry[torch.ops.aten._scaled_dot_product_flash_attention]
-        else:
-            formula = flop_counter.flop_registry.get(getattr(self._op, "overloadpacket", None))
-        if formula is None:
-            return 0.0
-        positional = [v for at, v in enumerate(self.inputs) if not self.is_out(at)]
-        outputs = _as_meta(self.outputs)
+        """By torch's formula, and 0 for an op that it counts as free. Otherwise None."""
+        op, inputs, outputs = self._op, _as_meta(self.inputs), _as_meta(self.outputs)
+        packet, name = getattr(op, "overloadpacket", None), self.name.removeprefix("aten::")
         try:
+            if like := _MATMULS.get(name):
+                packet = getattr(torch.ops.aten, like)
+                inputs = inputs[: 3 if "add" in like else 2]
+            elif "scaled_dot_product" in name:
+                packet, inputs = _as_plain_attention(inputs, backward="backward" in name)
+            elif packet in flop_counter.flop_registry:
+                arguments = zip(inputs, op._schema.arguments, strict=True)
+                inputs = [value for value, argument in arguments if not argument.kwarg_only]
+            else:
+                return None if _MULTIPLIES.search(name) and op is not None else 0.0
             result = outputs[0] if len(outputs) == 1 else outputs
-            return float(formula(*_as_meta(positional), out_val=result))
+            return float(flop_counter.flop_registry[packet](*inputs, out_val=result))
         except Exception:
             return None
+
+
+def _as_plain_attention(inputs: list[Any], *, backward: bool) -> tuple[Any, list[Any]]:
+    """Torch's formula wants four dimensions, and as many heads of keys as of queries."""
+    heads = math.prod(inputs[0].shape[:-2])
+    tensors = [each.new_empty(1, heads, *each.shape[-2:]) for each in inputs[: 3 + backward]]
+    name = "_scaled_dot_product_flash_attention" + "_backward" * backward
+    return getattr(torch.ops.aten, name), tensors
 
 
 @contextlib.contextmanager

@@ -61,7 +61,8 @@ def timing() -> Iterator[None]:
     """The probe hears of all work that the GPUs of this process finish in the block."""
     library = _library()
     status = probe().tw_start_timing(library._handle)
-    if status == _ALREADY_SUBSCRIBED:  # a profiler that has stopped never lets go by itself
+    # A profiler that has stopped never lets go by itself. Users of cupti-python decide when to.
+    if status == _ALREADY_SUBSCRIBED and "cupti" not in sys.modules:
         for path in _loaded_copies():
             ctypes.CDLL(path).cuptiFinalize()
         status = probe().tw_start_timing(library._handle)
@@ -79,8 +80,6 @@ def timing() -> Iterator[None]:
         yield
     finally:
         probe().tw_stop_timing()
-        if os.environ.get("TW_FINALIZE") == "1":
-            library.cuptiFinalize()
 
 
 def devices_in_use() -> list[int]:

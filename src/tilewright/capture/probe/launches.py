@@ -14,13 +14,14 @@ from typing import Any
 from triton.backends.compiler import Language
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.autotuner import Autotuner
 
-from tilewright.capture import autotune, virtual_gpu
+from tilewright.capture import virtual_gpu
 from tilewright.capture.compiled import CapturedKernel
 from tilewright.capture.ir_kernel import ttir_of
 from tilewright.capture.launcher import Launcher
 from tilewright.capture.patching import once_imported, replaced
-from tilewright.capture.probe.library import HIDDEN_SITE, SiteMarks, probe
+from tilewright.capture.probe.library import HIDDEN_SITE, TUNING_SITE, SiteMarks, probe
 from tilewright.errors import UnsupportedError
 
 # A launcher takes the grid, the stream, five things of Triton's, and then the kernel's arguments.
@@ -108,10 +109,7 @@ def wrapping(wrap: Callable[[Observed], Run]) -> Iterator[None]:
                 return self
             launch = _CALLS[launcher_class].__get__(launcher)
             find = functools.partial(kernels.owner_of, launcher)
-            if virtual:
-                run = _without_trials(launcher, launch, wrap(Observed(_simulated(launch), find)))
-            else:
-                run = wrap(Observed(launch, find))
+            run = wrap(Observed(_simulated(launch) if virtual else launch, find))
             wrapped.add(launcher)
             return vars(launcher).setdefault(_WRAPPER, run)
 
@@ -119,12 +117,41 @@ def wrapping(wrap: Callable[[Observed], Run]) -> Iterator[None]:
         stack.callback(lambda: [vars(launcher).pop(_WRAPPER) for launcher in wrapped])
         stack.enter_context(kernels.noting_new(kernel_class))
         stack.enter_context(replaced(launcher_class, _WRAPPER, FirstLaunch()))
-        # As a property, `__call__` reaches the wrapper through no frame of Python's.
-        call = property(operator.attrgetter(_WRAPPER))
+        call = _Method(operator.attrgetter(_WRAPPER))
         stack.enter_context(replaced(launcher_class, "__call__", call))
-        static = functools.partial(_wrapping_static_launchers, wrap)
-        stack.enter_context(once_imported("torch._inductor.runtime.triton_heuristics", static))
+        # With no GPU nothing is timed, so an autotuner's candidates are no part of the profile.
+        trials = HIDDEN_SITE if virtual else TUNING_SITE
+        stack.enter_context(_marking(Autotuner, "_bench", trials))
+
+        @contextlib.contextmanager
+        def in_inductor(heuristics: ModuleType) -> Iterator[None]:
+            with (
+                _marking(heuristics.CachingAutotuner, "bench", trials),
+                _marking(heuristics.CachingAutotuner, "benchmark_all_configs", trials),
+                _wrapping_static_launchers(wrap, heuristics),
+            ):
+                yield
+
+        stack.enter_context(once_imported("torch._inductor.runtime.triton_heuristics", in_inductor))
         yield
+
+
+class _Method(property):
+    """As a property, a method reaches an instance's function through no frame of Python's."""
+
+    def __call__(self, instance: object, *arguments: Any) -> Any:
+        """For whoever takes it from the class, to wrap it in turn."""
+        return self.__get__(instance)(*arguments)
+
+
+def _marking(owner: type, method: str, site: int) -> contextlib.AbstractContextManager[None]:
+    original, marks = getattr(owner, method), SiteMarks()
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        with marks.marked(marks.site[0] or site):
+            return original(*args, **kwargs)
+
+    return replaced(owner, method, marked)
 
 
 class _Kernels:
@@ -160,15 +187,6 @@ def _simulated(launch: Run) -> Run:
         launch(*arguments)
         if min(arguments[:STREAM]) > 0 and marks.site[0] != HIDDEN_SITE:
             probe().tw_simulate_launch()
-
-    return run
-
-
-def _without_trials(launcher: Launcher, launch: Run, observed: Run) -> Run:
-    """With no GPU nothing is timed, so an autotuner's candidates are not part of the profile."""
-
-    def run(*arguments: Any) -> None:
-        (launch if autotune.config_of(launcher._function)[1] else observed)(*arguments)
 
     return run
 

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.capture.extension import load_extension
 
 EAGER, UNKNOWN_NODE = -1, -2  # in place of the scope in which a graph's node was captured
-HIDDEN_SITE = 1  # marks the work that the observer itself submits
+HIDDEN_SITE, TUNING_SITE = 1, 2  # mark the observer's own work, and an autotuner's trials
 
 _READER = (c_int64, c_int64, c_char_p, c_int64)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -80,9 +80,12 @@ class SiteMarks(threading.local):
         word = (ctypes.c_char * 8).from_address(probe().tw_site_address())
         self.site = memoryview(word).cast("B").cast("q")
 
+    def hidden(self) -> contextlib.AbstractContextManager[None]:
+        return self.marked(HIDDEN_SITE)
+
     @contextlib.contextmanager
-    def hidden(self) -> Iterator[None]:
-        before, self.site[0] = self.site[0], HIDDEN_SITE
+    def marked(self, site: int) -> Iterator[None]:
+        before, self.site[0] = self.site[0], site
         try:
             yield
         finally:

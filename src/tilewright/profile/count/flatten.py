@@ -52,6 +52,7 @@ class Flat:
     module: Module
     parameters: list[Value]  # one for each of the kernel's; a descriptor is its base
     grid: list[Value]
+    program: Scope  # that body
 
 
 def flatten(module: Module) -> Flat:
@@ -73,7 +74,7 @@ def flatten(module: Module) -> Flat:
     ]
     _Reader(graph, module, grid, place).inline(module.entry, arguments)
     graph.current, graph.frames = None, module.entry.frames
-    return Flat(graph, module, parameters, grid)
+    return Flat(graph, module, parameters, grid, loop.bodies[0])
 
 
 def combiner_ops(module: Module, op: Op) -> Iterator[Op]:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tilewright.ir.nodes import Op, Value
-from tilewright.ir.types import Pointer, element_of
+from tilewright.ir.types import Number, Pointer, element_of
 from tilewright.profile.count.flatten import ACCESSES, ATOMIC, LOAD, Flat
 from tilewright.profile.count.graph import Control, Graph, Scope
 
 ELSEWHERE = -1  # in place of a parameter, for an address that was loaded or made from an integer
+_FLOATS_ELSEWHERE = -2
 
 _PTX_ACCESS = re.compile(r"\b(ld|ldu|st|atom|red|cp|multimem)\.")
 _PTX_MACHINE_STATE = re.compile(r"%(n?ctaid|n?tid|laneid|warpid|smid|clock|globaltimer)")
@@ -47,10 +48,12 @@ def analyse(flat: Flat) -> Steering:
     places = {value: place for place, value in enumerate(flat.parameters)}
     ops = list(dict.fromkeys(graph.root.ops()))
     sources = {op: _sources(graph, op.operands[0], places) for op in ops if op.name in ACCESSES}
-    hazards = _Hazards(sources, _written(sources, ops))
-    hazards.scan(graph.root, frozenset())
+    regions = {op: _regions(op, found) for op, found in sources.items()}
+    hazards = _Hazards(regions, _written(regions, ops))
+    # A program that read what another writes, without waiting for it, would be in a race.
+    hazards.scan(flat.program, frozenset())
     seeds = [result for op in ops if _is_unrepeatable(op) for result in op.results]
-    seeds += [op.results[0] for op, before in hazards.before.items() if before & sources[op]]
+    seeds += [op.results[0] for op, before in hazards.before.items() if before & regions[op]]
 
     users = defaultdict(list)
     for value, level in graph.levels.items():
@@ -71,6 +74,16 @@ def _sources(graph: Graph, pointers: Value, places: dict[Value, int]) -> frozens
 
     ends = (value for value in reachable([pointers], earlier) if not earlier(value))
     return frozenset(places.get(value, ELSEWHERE) for value in ends if not _is_poison(graph, value))
+
+
+def _regions(access: Op, sources: frozenset[int]) -> frozenset[int]:
+    """Memory that no parameter names is taken to hold either floats or integers, but not both.
+
+    Otherwise nothing in a fused launch could be steered by a length or an index after a store.
+    """
+    element = getattr(element_of(access.operands[0].type), "pointee", None)
+    floats = isinstance(element, Number) and element.is_float
+    return frozenset(_FLOATS_ELSEWHERE if floats and p == ELSEWHERE else p for p in sources)
 
 
 def _is_poison(graph: Graph, value: Value) -> bool:
@@ -110,7 +123,7 @@ class _Hazards:
 
     def _effect(self, op: Op) -> frozenset[int]:
         if touches_memory_in_ptx(op):
-            return frozenset({ELSEWHERE}).union(*self._sources.values())
+            return frozenset().union(*self._sources.values())
         # After waiting for another program, this one may see anything that the kernel writes.
         if op.name == ATOMIC or op.attrs.get("isVolatile"):
             return self._written

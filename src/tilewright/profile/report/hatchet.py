@@ -1,26 +1,31 @@
 """A profile as the tree that `proton-viewer` reads."""
 
+import collections
 import math
 from typing import Any
 
 from tilewright.profile.result import Profile, Row, ScopePath
 
 _COUNTS = ("bytes", "distinct_bytes", "flops", "flops8", "flops16", "flops32", "flops64")
-_BUILT_IN = {"time (ns)", "time", "count", "name", "device_id", "device_type", *_COUNTS}
+_BUILT_IN = {"time (ns)", "time", "count", "name", "node", "rank", "device_id", "device_type"}
 
 
 def hatchet_json(profile: Profile) -> list[Any]:
     nodes: dict[ScopePath, dict[str, Any]] = {}
     names = {"time (ns)", "count", *_COUNTS}
+    nested: dict[ScopePath, list[Row]] = collections.defaultdict(list)
+    for scope in profile.scopes[1:]:
+        nested[scope.path[:-1]].append(scope.total)
+    vendor = "HIP" if profile.device.arch.startswith("gfx") else "CUDA"
     for scope in profile.scopes:
-        kernels = [_node(row.name, _kernel_metrics(row), []) for row in scope.kernels]
+        kernels = [_node(row.name, _kernel_metrics(row, vendor), []) for row in scope.kernels]
         title = (
             scope.path[-1] if scope.path else "ROOT (predicted)" if profile.predicted else "ROOT"
         )
         own = _user_metrics(scope.total)
         # The viewer adds up a tree, so a scope's declared count is what its kernels leave over.
-        for key in _COUNTS if scope.total.counts == "declared" else ():
-            inside = (r for s in profile.scopes if _is_in(s.path, scope.path) for r in s.kernels)
+        inside = [*scope.kernels, *nested[scope.path]]
+        for key in _COUNTS if scope.total.metrics.keys() & {*_COUNTS} else ():
             own[key] = (getattr(scope.total, key) or 0) - sum(getattr(r, key) or 0 for r in inside)
         node = nodes[scope.path] = _node(title, own, kernels)
         if scope.path:
@@ -35,22 +40,18 @@ def hatchet_json(profile: Profile) -> list[Any]:
         "memory_clock_rate": device.memory_clock_khz,
         "bus_width": device.memory_bus_bits,
     }
-    return [nodes[()], {"CUDA": {"0": description}}]
-
-
-def _is_in(path: ScopePath, outer: ScopePath) -> bool:
-    return path[: len(outer)] == outer
+    return [nodes[()], {vendor: {"0": description}}]
 
 
 def _node(name: str, metrics: dict[str, Any], children: list[Any]) -> dict[str, Any]:
     return {"frame": {"name": name, "type": "function"}, "metrics": metrics, "children": children}
 
 
-def _kernel_metrics(row: Row) -> dict[str, Any]:
+def _kernel_metrics(row: Row, vendor: str) -> dict[str, Any]:
     return {
         **_user_metrics(row),
         **{key: value for key in _COUNTS if _is_number(value := getattr(row, key))},
-        **{"time (ns)": row.time_ns, "count": row.count, "device_id": "0", "device_type": "CUDA"},
+        **{"time (ns)": row.time_ns, "count": row.count, "device_id": "0", "device_type": vendor},
     }
 
 
@@ -58,8 +59,8 @@ def _user_metrics(row: Row) -> dict[str, Any]:
     """The viewer has only numbers, so each element of a vector is a metric of its own."""
     flat: dict[str, Any] = {}
     for name, value in row.metrics.items():
-        if name not in _COUNTS:
-            name = f"user_{name}" if name in _BUILT_IN else name
+        if name not in _COUNTS or name == "distinct_bytes":
+            name = f"user_{name}" if name in (*_BUILT_IN, *_COUNTS) else name
             is_vector = isinstance(value, list)
             flat |= {f"{name}[{i}]": v for i, v in enumerate(value)} if is_vector else {name: value}
     return {name: value for name, value in flat.items() if _is_number(value)}

@@ -99,7 +99,7 @@ def merge(parts: Sequence[Profile]) -> Profile:
         direct[scope.path] += scope.kernels
         entries[scope.path] += scope.entries
         totals[scope.path].append(scope.total)
-    scopes = scope_tree({path: by_kernel(rows) for path, rows in direct.items()}, entries)
+    kernels = {path: by_kernel(rows) for path, rows in direct.items()}
     notices = [f"rank {rank}: {text}" for rank, part in ranked.items() for text in part.notices]
     if len({part.device.title for part in parts}) > 1:
         notices.append("the ranks are on different models of GPU")
@@ -108,7 +108,7 @@ def merge(parts: Sequence[Profile]) -> Profile:
     return replace(
         parts[0],
         kernels=by_kernel([row for part in parts for row in part.kernels]),
-        scopes=[replace(s, total=total_of(totals[s.path], s.name)) for s in scopes],
+        scopes=scope_tree(kernels, entries, lambda path, row: total_of(totals[path], row.name)),
         metrics=[replace(m, rank=rank) for rank, part in ranked.items() for m in part.metrics],
         dropped_records=sum(part.dropped_records for part in parts),
         notices=notices,

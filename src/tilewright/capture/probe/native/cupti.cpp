@@ -18,7 +18,6 @@ namespace {
 constexpr size_t kBufferBytes = 4 << 20;
 // Far more than can be under way. Python flushes long before this many have gone by.
 constexpr size_t kMaxSubmissions = 1 << 19;
-constexpr uint32_t kMaxCallbackId = 2048;
 constexpr int kKinds[] = {cupti::kConcurrentKernel, cupti::kMemcpy, cupti::kMemset,
                           cupti::kPeerMemcpy};
 
@@ -31,20 +30,28 @@ struct Tracker {
   std::mutex mutex;
   std::deque<Submission> submissions;  // by correlation
   std::unordered_map<uint64_t, Origin> nodes;
-  std::atomic<int64_t> submitted = 0, lost = 0;
+  std::atomic<int64_t> submitted = 0, lost = 0, starts = 0;
   void* subscriber = nullptr;
 };
 Tracker& tracker = *new Tracker;
 
 // A runtime call makes a driver call, which is the same submission.
-thread_local int api_depth = 0;
 thread_local Submission submitting;
+
+// A thread that is inside a call when timing stops is never heard to leave it.
+int& api_depth() {
+  thread_local int depth = 0;
+  thread_local int64_t start = 0;
+  if (start != tracker.starts) start = tracker.starts, depth = 0;
+  return depth;
+}
 
 bool earlier(uint32_t a, uint32_t b) { return int32_t(a - b) < 0; }  // the numbers wrap
 
 void on_api_call(const cupti::ApiCall& call) {
-  if (call.site != cupti::kEnter) return void(api_depth = std::max(api_depth - 1, 0));
-  if (api_depth++ == 0) submitting.origin = current_origin();
+  int& depth = api_depth();
+  if (call.site != cupti::kEnter) return void(depth = std::max(depth - 1, 0));
+  if (depth++ == 0) submitting.origin = current_origin();
   else if (submitting.correlation == call.correlation) return;
   submitting.correlation = call.correlation;
   tracker.submitted++;
@@ -58,13 +65,13 @@ void on_api_call(const cupti::ApiCall& call) {
 
 uint64_t node_id(void* node) {
   uint64_t id = 0;
-  cupti::GetGraphNodeId(node, &id);
+  if (node) cupti::GetGraphNodeId(node, &id);
   return id;
 }
 
 // Instantiating a graph clones its nodes, and records name the clones.
 void on_node(uint32_t event, const cupti::GraphChange& change) {
-  if (event == cupti::kNodeCreated && api_depth == 0) return;
+  if (event == cupti::kNodeCreated && api_depth() == 0) return;
   const uint64_t id = node_id(change.node);
   const uint64_t original = event == cupti::kNodeCloned ? node_id(change.original_node) : 0;
   std::lock_guard lock(tracker.mutex);
@@ -87,10 +94,10 @@ T field(const uint8_t* record, size_t offset) {
 
 const char* copy_name(uint8_t kind) {
   switch (kind) {
-    case 1: return "Memcpy HtoD";
-    case 2: return "Memcpy DtoH";
-    case 8: return "Memcpy DtoD";
-    case 10: return "Memcpy PtoP";
+    case cupti::kHostToDevice: return "Memcpy HtoD";
+    case cupti::kDeviceToHost: return "Memcpy DtoH";
+    case cupti::kDeviceToDevice: return "Memcpy DtoD";
+    case cupti::kPeerToPeer: return "Memcpy PtoP";
     default: return "Memcpy";
   }
 }
@@ -172,9 +179,9 @@ TW_EXPORT int tw_start_timing(void* library) {
   TW_CUPTI_FUNCTIONS(TW_LOAD)
 #undef TW_LOAD
   if (int error = cupti::Subscribe(&tracker.subscriber, on_callback, nullptr)) return error;
-  tracker.lost = 0;
+  tracker.lost = 0, tracker.starts++;
   for (int domain : {cupti::kDriver, cupti::kRuntime}) {
-    for (uint32_t id = 1; id < kMaxCallbackId; id++) {
+    for (uint32_t id = 1; id < cupti::kMaxCallbackId; id++) {
       const char* name = nullptr;
       if (cupti::GetCallbackName(domain, id, &name) == cupti::kSuccess && name &&
           submits_work(name))

@@ -7,11 +7,13 @@
 
 namespace tw::cupti {
 
-enum Result { kSuccess = 0 };
+enum Result { kSuccess = 0, kAlreadySubscribed = 39 };
 enum Domain { kDriver = 1, kRuntime = 2, kResource = 3 };
 enum Kind { kMemcpy = 1, kMemset = 2, kConcurrentKernel = 10, kPeerMemcpy = 22 };
 enum Resource { kNodeCreated = 13, kNodeCloned = 20 };
+enum Copy { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 8, kPeerToPeer = 10 };
 constexpr int kEnter = 0, kFlushForced = 1;
+constexpr uint32_t kMaxCallbackId = 2048;
 
 struct ApiCall {
   int32_t site;

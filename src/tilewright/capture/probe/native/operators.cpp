@@ -90,13 +90,17 @@ std::set<std::string, std::less<>>& with_formula = *new std::set<std::string, st
 at::CallbackHandle handle = at::INVALID_CALLBACK_HANDLE;
 
 Frame& owner() {
-  Frame& innermost = frames[depth - 1];
+  // A dispatch mode or a tensor subclass does the work of the op that called it.
+  const std::string& name = frames[depth - 1].name;
+  const bool stands_in = depth > 1 && (name == "PythonDispatchMode" || name == "PythonSubclass");
+  Frame& innermost = frames[depth - 1 - stands_in];
   for (size_t i = 0; (innermost.in_family || simulating) && i < depth; i++)
     if (frames[i].whole) return frames[i];
   return innermost;
 }
 
 std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& op) {
+  if (op.isAsync()) return nullptr;  // it ends whenever, and on any thread
   if (depth == frames.size()) frames.emplace_back();
   Frame& frame = frames[depth++];
   frame.name = op.name();
@@ -114,7 +118,7 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& op) {
 }
 
 void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
-  if (depth == 0 || frames[depth - 1].name != op.name()) return;  // it began on another thread
+  if (op.isAsync() || depth == 0 || frames[depth - 1].name != op.name()) return;
   Frame& frame = frames[depth - 1];
   if (frame.call || simulating) {
     thread_local Description outputs;

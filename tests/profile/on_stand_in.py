@@ -1,0 +1,131 @@
+"""What test_stand_in.py runs in a process of its own: `python -m tests.profile.on_stand_in DIR`."""
+
+import ctypes
+import json
+import sys
+import time
+
+import pytest
+import torch
+import triton
+
+import tilewright as tw
+from tests.profile import kernels
+from tests.profile.stand_in import DRIVER, KERNEL_NS, LAUNCH, StandIn
+from tilewright.profile import counting, ring
+from tilewright.profile.report.files import content
+
+
+def eager_work_is_timed_and_attributed(gpu):
+    launch, x, side = kernels.adder(4000), torch.ones(8, 8, device="cuda"), torch.cuda.Stream()
+    launch()  # so it was compiled before the profile
+    with tw.profile() as p:
+        with tw.scope("a"):
+            for _ in range(30):
+                launch()
+            with tw.scope("b"), torch.cuda.stream(side):
+                x.copy_(x @ x)
+        gpu.submit("foreign", DRIVER)
+    assert not p.predicted and p.notices == []
+    add, mm = p.kernel("add"), p.kernel("void at::native::mm<float>(int)")
+    assert (add.count, add.time_ns, add.flops, add.bytes) == (30, 30 * KERNEL_NS, 120e3, 1440e3)
+    assert add.roofline_share == pytest.approx(32_000 / 3350 / KERNEL_NS)
+    assert (mm.op, mm.flops, mm.time_ns) == ("aten::mm", 1024, KERNEL_NS)
+    assert p.kernel("Memcpy DtoD").bytes == 512
+    assert (p.scope("a/b").total.count, p.scope("a").total.count) == (3, 33)
+    assert (p.kernel("foreign").counts, p.scopes[0].total.counts) == ("unknown", "partial")
+    assert "aten::mm: mm" in str(p) and "roofline" in str(p).partition("\n")[0]
+    events = json.loads(content(p, "perfetto"))["traceEvents"]
+    assert len({each["tid"] for each in events if each.get("cat") == "kernel"}) == 2
+
+
+def replays_are_attributed_and_drained_in_the_background(gpu):
+    x, lengths = torch.ones(2, 64, device="cuda"), torch.zeros(2, dtype=torch.int64, device="cuda")
+    launch, graph, unseen = kernels.adder(4000), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(unseen):
+        launch()
+    with tw.profile(ring_bytes=1024) as p:
+        with torch.cuda.graph(graph), tw.scope("layer"):
+            lengths.add_(1)
+            with tw.scope("ragged", lengths=lengths):
+                kernels.double_some[(2,)](x, lengths)
+            launch()
+        waits, small = gpu.waits, ring.ring_of(0, 1024)
+        for step in range(40):  # which go round the ring several times
+            with tw.scope("odd" if step % 2 else "even"), torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+            while small.is_filling():
+                time.sleep(0.002)
+        unseen.replay()
+        assert gpu.waits == waits
+    assert p.dropped_records == 0 and "1 replay of graphs captured before" in p.notices[0], (
+        p.notices
+    )
+    for name, first in (("even", 1), ("odd", 2)):
+        (metric,) = (m for m in p.metrics if m.scope == (name, "layer", "ragged"))
+        assert metric.values == [[n, n] for n in range(first, 41, 2)]
+        ragged, layer = p.scope(f"{name}/layer/ragged").total, p.scope(f"{name}/layer").total
+        assert (ragged.flops, ragged.counts) == (2 * sum(range(first, 41, 2)), "exact")
+        assert (ragged.count, layer.count, layer.time_ns) == (20, 60, 60 * KERNEL_NS)
+    add = p.kernel("add")
+    assert (add.count, add.flops, add.counts) == (41, 160e3, "partial")
+    assert not any("tilewright" in row.name or "fill" in row.name for row in p.kernels)
+
+
+def long_counts_move_to_the_gpu(gpu):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(counting, "_CPU_TURNS", 1)
+        with tw.profile() as p:
+            kernels.adder(64_000)()
+    assert (p.kernel("add").flops, p.kernel("add").counts) == (64_000, "exact")
+
+
+def trials_have_a_row_of_their_own(gpu):
+    def bench(call, quantiles):
+        call()
+        return [1.0] * 3
+
+    configs = [triton.Config({"BLOCK": 1024}) for _ in range(2)]
+    x, tuned = torch.ones(16, device="cuda"), triton.autotune(configs, [], do_bench=bench)
+    with tw.profile() as p:
+        tuned(kernels.add)[(1,)](x, x, x, 16)
+    assert [(row.name, row.count) for row in p.kernels] == [("(autotuning)", 2), ("add", 1)]
+
+
+def losses_are_reported_and_a_stopped_profiler_is_evicted(gpu):
+    launch, idle = kernels.adder(4000), ctypes.CFUNCTYPE(None)(lambda: None)
+    gpu.library.cuptiSubscribe(None, idle, None)
+    with tw.profile() as p:
+        gpu.library.stand_in_drop(3)
+        gpu.library.stand_in_record(b"never ended", 0, 0, 0, 0, 1, 0)
+        launch()
+        gpu.library.stand_in_call(DRIVER, LAUNCH, True, 2)  # the profile ends inside this call
+    assert p.notices == ["CUPTI lost the times of 4 kernels"]
+    with tw.profile() as p, tw.scope("next"):
+        launch()
+    assert p.scope("next").total.flops == 4000
+
+
+def a_failed_gpu_still_leaves_a_profile(gpu):
+    def fail(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nmore")
+
+    launch = kernels.adder(4000)
+    with pytest.MonkeyPatch.context() as patch, tw.profile() as p:
+        launch()
+        patch.setattr(torch.cuda, "synchronize", fail)
+    assert p.kernel("add").flops == 4000 and p.notices[0].endswith("was encountered")
+
+
+if __name__ == "__main__":
+    stand_in = StandIn(sys.argv[1])
+    for scenario in (
+        eager_work_is_timed_and_attributed,
+        replays_are_attributed_and_drained_in_the_background,
+        long_counts_move_to_the_gpu,
+        trials_have_a_row_of_their_own,
+        losses_are_reported_and_a_stopped_profiler_is_evicted,
+        a_failed_gpu_still_leaves_a_profile,
+    ):
+        scenario(stand_in)
+    assert stand_in.faults == []
