@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from triton import next_power_of_2
 
+from tilewright.capture import symbolic
 from tilewright.errors import UnsupportedError
 from tilewright.matmul import ops
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.operands import FLOATS, Options
+from tilewright.matmul.peaks import disown_kernel
 from tilewright.matmul.quantized import widened
 
 _INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
@@ -112,6 +115,11 @@ def owned_rows(
 ) -> Tensor:
     """Zeroes the rows after the last expert's, which the kernel leaves unwritten."""
     if rows_per_expert is None:
+        return rows
+    if not torch.compiler.is_compiling() and symbolic.active():  # a library has no torch to call
+        experts = int(rows_per_expert.shape[0])
+        sizes = *rows.shape, experts, next_power_of_2(experts)
+        disown_kernel[(rows.shape[0],)](rows, rows_per_expert, scatter, *sizes, BLOCK=1024)
         return rows
     owned = torch.arange(rows.shape[0], device=rows.device) < rows_per_expert.sum()
     if scatter is not None:

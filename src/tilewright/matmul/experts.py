@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.capture import symbolic
 from tilewright.errors import UsageError
 from tilewright.hardware import Gpu
 from tilewright.matmul import ops, parallel
@@ -70,7 +71,7 @@ def moe(
         up_scale,
         down_scale,
     )
-    composed = group is not None or ops.needs_dispatcher(*tensors)
+    composed = group is not None or ops.needs_dispatcher(*tensors) or symbolic.active()
 
     def require_arguments() -> None:
         _require_layer(x, up, down)
@@ -123,7 +124,7 @@ def _compose(
     group: Any,
 ) -> Tensor:
     """The layer as ops that autograd and torch.compile can see."""
-    (ids, weights), experts = router, up.weights.shape[0]
+    (ids, weights), experts = router, int(up.weights.shape[0])
     if group is not None:
         x, ids, weights = (parallel.gather_rows(rows, group) for rows in (x, ids, weights))
         ids = ids - experts * group.rank()  # the other ranks' experts fall outside, and are dropped

@@ -7,11 +7,12 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tilewright.capture import symbolic
 from tilewright.hardware import Gpu
 from tilewright.matmul.kernels.matmul import finish_kernel, matmul_kernel
 from tilewright.matmul.kernels.variant import Extras, Variant
 from tilewright.matmul.launcher import Launcher, overlaps_launches
-from tilewright.matmul.operands import Operands
+from tilewright.matmul.operands import Operands, is_one, may_exceed
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
@@ -44,8 +45,15 @@ class Job:
 
 def run_job(job: Job, a: torch.Tensor, b: torch.Tensor, extras: Extras) -> torch.Tensor:
     out = a.new_empty(job.out_shape, dtype=job.out_dtype)
+    launch_job(job, a, b, out, extras)
+    return out
+
+
+def launch_job(
+    job: Job, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, extras: Extras
+) -> None:
     if job.multiply is None:
-        return out
+        return
     device = a.get_device()
     a_window, b_window, out_window = job.windows
     inputs = _through(a_window, a), _through(b_window, b)
@@ -55,15 +63,15 @@ def run_job(job: Job, a: torch.Tensor, b: torch.Tensor, extras: Extras) -> torch
         partials = a.new_empty(job.partials_shape, dtype=torch.float32)
         job.multiply(device, *inputs, partials, extras)
         job.finish(device, partials, out, extras)
-    return out
 
 
 def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     problem = operands.problem
-    if 0 in operands.out_shape:
+    m, n, k, out_n, batch = operands.sizes
+    if not all(may_exceed(size, 0) for size in operands.out_shape):
         return Job(operands.out_shape, operands.out_dtype, (None, None, None), None)
     windows = _windows(operands, plan)
-    steps = step_count(problem, plan)
+    programs, steps = _counts(operands, plan, gpu)
     variant = _variant(operands, plan, gpu, windows, steps)
     options: dict[str, Any] = {"num_warps": plan.num_warps, "num_stages": plan.num_stages}
     if problem.batch_invariant:
@@ -74,29 +82,42 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     if gpu.vendor == "amd":
         for name in "waves_per_eu", "matrix_instr_nonkdim", "kpack":
             options[name] = getattr(plan, name)
-    sizes = problem.m, problem.n, problem.k, problem.out_n, problem.experts or problem.batch
+    sizes = m, n, k, out_n, problem.experts or batch
     fixed = operands.strides, *sizes, plan.split_k, steps, plan.group_m, variant
-    multiply = Launcher(matmul_kernel, gpu, program_count(problem, plan, gpu), fixed, **options)
+    multiply = Launcher(matmul_kernel, gpu, programs, fixed, **options)
     if not variant.partial:
         return Job(operands.out_shape, operands.out_dtype, windows, multiply)
-    rows = problem.batch * problem.m
+    rows = batch * m
     finish = Launcher(
         finish_kernel,
         gpu,
-        rows * ceil_div(problem.n, _FINISH_BLOCK_N),
+        rows * ceil_div(n, _FINISH_BLOCK_N),
         (
-            *(rows, problem.n, problem.out_n, problem.experts, plan.split_k),
+            *(rows, n, out_n, problem.experts, plan.split_k),
             *(_FINISH_BLOCK_N, variant.expert_lanes, variant.activation, overlaps_launches(gpu)),
         ),
     )
-    partials_shape = rows, plan.split_k, problem.n
+    partials_shape = rows, plan.split_k, n
     return Job(operands.out_shape, operands.out_dtype, windows, multiply, finish, partials_shape)
+
+
+def _counts(operands: Operands, plan: Plan, gpu: Gpu) -> tuple[int, int]:
+    """The programs, and the steps of each."""
+    problem, (m, n, k, _, batch) = operands.problem, operands.sizes
+    if not symbolic.active():
+        return program_count(problem, plan, gpu), step_count(problem, plan)
+    # The same, but with no test of a size.
+    busy = symbolic.minimum(problem.experts, m)
+    row_tiles = busy + (m - busy) // plan.block_m if problem.experts else ceil_div(m, plan.block_m)
+    tiles = batch * row_tiles * ceil_div(n, plan.block_n) * plan.split_k
+    programs = symbolic.minimum(tiles, gpu.sm_count - plan.idle_sms) if plan.persistent else tiles
+    return programs, symbolic.maximum(1, ceil_div(k, plan.block_k * plan.split_k))
 
 
 def _variant(
     operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[_Window, ...], steps: int
 ) -> Variant:
-    problem = operands.problem
+    problem, k = operands.problem, operands.sizes.k
     a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
     mxfp4 = problem.weight_dtype == "mxfp4"
     clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4  # its scales come through pointers
@@ -113,9 +134,9 @@ def _variant(
         a_descriptor=a_rank,
         b_descriptor=b_rank,
         out_descriptor=out_rank,
-        a_k_major=operands.strides.a[2] == 1,
-        b_k_major=operands.strides.b[2] == 1,
-        even_k=clipped_by_tma or steps * plan.block_k * plan.split_k == problem.k,
+        a_k_major=is_one(operands.strides.a[2]),
+        b_k_major=is_one(operands.strides.b[2]),
+        even_k=clipped_by_tma or (type(k) is int and steps * plan.block_k * plan.split_k == k),
         partial=needs_finish(problem, plan),
         activation=problem.activation or "none",
         mxfp4=mxfp4,
@@ -140,27 +161,28 @@ def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]
     problem, strides = operands.problem, operands.strides
     if not plan.tma:
         return None, None, None
-    batches = problem.experts or problem.batch
+    m, n, k, out_n, batch = operands.sizes
+    batches = problem.experts or batch
     a = out = None
     if operands.a_copyable:
-        a = _window((batches, problem.m, problem.k), strides.a, plan.block_m, plan.block_k)
+        a = _window((batches, m, k), strides.a, plan.block_m, plan.block_k)
     packing = 2 if problem.weight_dtype == "mxfp4" else 1
-    b_shape = batches, problem.n, problem.k // packing
+    b_shape = batches, n, k // packing
     b = _window(b_shape, strides.b, plan.block_n, plan.block_k // packing)
     out_bytes = ELEMENT_BYTES[problem.out_dtype]
     piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
     boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
     # A descriptor costs the host microseconds, which only a large or a repeated store earns back.
     worthwhile = plan.persistent or plan.block_m >= 128
-    if boxed and worthwhile and problem.out_n * out_bytes % 16 == 0 and piece * out_bytes >= 16:
-        out_strides = problem.m * problem.out_n if batches > 1 else 0, problem.out_n, 1
-        out = _window((batches, problem.m, problem.out_n), out_strides, plan.block_m, piece)
+    if boxed and worthwhile and operands.out_copyable and piece * out_bytes >= 16:
+        out_strides = m * out_n if may_exceed(batches, 1) else 0, out_n, 1
+        out = _window((batches, m, out_n), out_strides, plan.block_m, piece)
     return a, b, out
 
 
 def _window(shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth: int) -> _Window:
-    axes = [1, 2] if strides[2] == 1 else [2, 1]
-    if strides[0]:
+    axes = [1, 2] if is_one(strides[2]) else [2, 1]
+    if may_exceed(strides[0], 0):
         axes.insert(0, 0)
     return {
         "shape": [shape[axis] for axis in axes],

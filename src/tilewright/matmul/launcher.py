@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 import triton
 
+from tilewright.capture import symbolic
 from tilewright.errors import UsageError
 from tilewright.hardware import Gpu, gpu_from_properties
 
@@ -34,7 +35,7 @@ class Launcher:
             with torch.cuda.device(device):
                 self(device, *tensors)
         elif compiled is None:
-            if self._grid[0] > 0:
+            if symbolic.active() or self._grid[0] > 0:
                 compiled = self._kernel[self._grid](*tensors, *self._fixed, **self._options)
                 self._compiled = compiled if self._reusable else None
         elif _has_launch_hooks():
@@ -76,6 +77,8 @@ class Prepared(Generic[Work]):
         self._work: dict[Hashable, Work] = {}
 
     def find(self, key: Hashable, device: int, prepare: Callable[[Gpu], Work]) -> Work:
+        if symbolic.active():
+            return prepare(symbolic.gpu())
         # A check swaps Triton's driver for its own, which may stand for another GPU each time.
         driver = triton.runtime.driver.active
         real = driver.__module__.startswith("triton.")

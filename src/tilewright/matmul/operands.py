@@ -1,10 +1,11 @@
 """Checks the tensors of a matmul, and describes them to the planner and the kernels."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.capture import symbolic
 from tilewright.errors import UsageError
 from tilewright.matmul.kernels.variant import Extras, Strides
 from tilewright.matmul.planner.problem import MXFP4_GROUP, Problem
@@ -30,13 +31,27 @@ class Options(NamedTuple):
     batch_invariant: bool = False
 
 
+class Sizes(NamedTuple):
+    """Those of the problem. In an export they may be symbols, and the problem has the example's."""
+
+    m: int
+    n: int
+    k: int
+    out_n: int
+    batch: int
+
+
 @dataclass(frozen=True)
 class Operands:
     problem: Problem
+    sizes: Sizes
     strides: Strides
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    a_copyable: bool  # by TMA
+    # By TMA. In an export, the first two may be conditions on sizes and addresses.
+    a_copyable: Any
+    b_copyable: Any
+    out_copyable: bool
 
 
 def result_type(
@@ -82,27 +97,56 @@ def describe(
         if mxfp4
         else _scale_strides("b_scale", extras.b_scale, (*b.shape[:-2], 1, n), -1),
     )
+    sizes = Sizes(m, n, k, out_shape[-1], out_shape[0] if len(out_shape) == 3 else 1)
+    typical = _typical(sizes, options, mxfp4) if symbolic.active() else sizes
+    b_copyable = _copyable(b, strides.b)
     problem = Problem(
-        m=m,
-        n=n,
-        k=k,
-        batch=out_shape[0] if len(out_shape) == 3 else 1,
+        m=typical.m,
+        n=typical.n,
+        k=typical.k,
+        batch=typical.batch,
         dtype=dtype,
         weight_dtype=weight_dtype,
         out_dtype=DTYPE_NAMES[out_dtype],
         scales=_kind_of_scales(extras.a_scale, None if mxfp4 else extras.b_scale),
         activation=options.activation,
         max_num_imprecise_acc=options.max_num_imprecise_acc,
-        experts=0 if extras.rows_per_expert is None else b.shape[0],
+        experts=0 if extras.rows_per_expert is None else int(b.shape[0]),
         gather=extras.gather is not None,
         scatter=extras.scatter is not None,
         batch_invariant=options.batch_invariant,
-        aligned=_copyable(b, strides.b),
-        k_major=strides.a[2] == strides.b[2] == 1,
+        aligned=b_copyable is True,
+        k_major=is_one(strides.a[2]) and is_one(strides.b[2]),
     )
     # An expert's rows may start anywhere, which TMA allows only on an outer dimension.
-    a_copyable = _copyable(a, strides.a) and (strides.a[2] == 1 or not problem.experts)
-    return Operands(problem, strides, out_shape, out_dtype, a_copyable and not problem.gather)
+    a_is_boxed = (is_one(strides.a[2]) or not problem.experts) and not problem.gather
+    a_copyable = a_is_boxed and _copyable(a, strides.a)
+    out_copyable = type(sizes.out_n) is not int or sizes.out_n * out_dtype.itemsize % 16 == 0
+    copyable = a_copyable, b_copyable, out_copyable
+    return Operands(problem, sizes, strides, out_shape, out_dtype, *copyable)
+
+
+def _typical(sizes: Sizes, options: Options, mxfp4: bool) -> Sizes:
+    """Numbers to plan with, for sizes that are symbols."""
+    if options.activation == "swiglu":
+        symbolic.require(sizes.n % 2 == 0, UsageError, "'swiglu' pairs up columns, but n is odd")
+    if mxfp4:
+        message = f"`k` must be a multiple of {MXFP4_GROUP} for mxfp4"
+        symbolic.require(sizes.k % MXFP4_GROUP == 0, UsageError, message)
+    # A sum that may be long must be planned as one that is.
+    long = MXFP4_GROUP * (options.max_num_imprecise_acc // MXFP4_GROUP + 1)
+    least = Sizes(m=1, n=2, k=long, out_n=1, batch=1)
+    pairs = zip(sizes, least, strict=True)
+    return Sizes(*(n if type(n) is int else max(symbolic.hint(n), low) for n, low in pairs))
+
+
+def is_one(number: int) -> bool:
+    """Whatever the call, if the number is a symbol."""
+    return type(number) is int and number == 1
+
+
+def may_exceed(number: int, limit: int) -> bool:
+    return type(number) is not int or number > limit
 
 
 def require_device(name: str, tensor: torch.Tensor | None, other: str, like: torch.Tensor) -> None:
@@ -129,7 +173,7 @@ def _dtype_names(a: torch.Tensor, b: torch.Tensor, tf32: bool) -> tuple[str, str
 
 def _kind_of_scales(*scales: torch.Tensor | None) -> str | None:
     sizes = [scale.numel() for scale in scales if scale is not None]
-    return ("row" if max(sizes) > 1 else "tensor") if sizes else None
+    return ("row" if any(may_exceed(size, 1) for size in sizes) else "tensor") if sizes else None
 
 
 def _count_rows(a: torch.Tensor, b: torch.Tensor, extras: Extras) -> int:
@@ -155,24 +199,27 @@ def _count_rows(a: torch.Tensor, b: torch.Tensor, extras: Extras) -> int:
 
 def _strides(matrix: torch.Tensor) -> tuple[int, ...]:
     """Of a [k, lines] matrix or a batch of them."""
-    batch_stride = matrix.stride(0) if matrix.dim() == 3 and matrix.shape[0] > 1 else 0
+    batch_stride = matrix.stride(0) if matrix.dim() == 3 and may_exceed(matrix.shape[0], 1) else 0
     return batch_stride, matrix.stride(-1), matrix.stride(-2)
 
 
-def _copyable(tensor: torch.Tensor, strides: tuple[int, ...]) -> bool:
+def _copyable(tensor: torch.Tensor, strides: tuple[int, ...]) -> Any:
     batch, line, along_k = strides
-    outer = line if along_k == 1 else along_k
-    starts = tensor.data_ptr(), batch * tensor.itemsize, outer * tensor.itemsize
-    boxed = 1 in (line, along_k) and outer > 0 and tensor.numel() > 0
-    return boxed and all(start % 16 == 0 for start in starts)
+    outer = line if is_one(along_k) else along_k
+    copyable = (is_one(line) or is_one(along_k)) & (outer > 0) & (tensor.numel() > 0)
+    if type(batch) is not int:
+        copyable &= batch > 0
+    for start in tensor.data_ptr(), batch * tensor.itemsize, outer * tensor.itemsize:
+        copyable &= start % 16 == 0
+    return copyable
 
 
 def _bias_strides(bias: torch.Tensor | None, b: torch.Tensor) -> tuple[int, ...]:
     if bias is None:
         return 0, 0
     require_dtype("bias", bias.dtype, FLOATS)
-    shapes = sorted({(b.shape[-1],), (*b.shape[:-2], b.shape[-1])}, key=len)
-    if bias.shape not in shapes:
+    shapes = [(b.shape[-1],), (*b.shape[:-2], b.shape[-1])][: b.dim() - 1]
+    if not any(bias.dim() == len(shape) and bias.shape == shape for shape in shapes):
         choices = " or ".join(str(list(shape)) for shape in shapes)
         raise UsageError(f"`bias` must have shape {choices}, not {list(bias.shape)}")
     return bias.stride(0) if bias.dim() == 2 else 0, bias.stride(-1)
@@ -190,7 +237,9 @@ def _scale_strides(
         raise UsageError(
             f"`{name}` has shape {list(scale.shape)}, which does not broadcast to {list(shape)}"
         ) from None
-    return full.stride(0) if len(shape) == 3 else 0, full.stride(axis) if scale.numel() > 1 else 0
+    return full.stride(0) if len(shape) == 3 else 0, full.stride(axis) if may_exceed(
+        scale.numel(), 1
+    ) else 0
 
 
 def _mxfp4_scale_strides(scale: torch.Tensor | None, b: torch.Tensor) -> tuple[int, ...]:

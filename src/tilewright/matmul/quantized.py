@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from tilewright.capture import symbolic
 from tilewright.hardware import Gpu
 from tilewright.matmul.kernels.quantize import quantize_kernel
 from tilewright.matmul.launcher import Launcher, Prepared, overlaps_launches, signature
+from tilewright.matmul.operands import may_exceed
+from tilewright.matmul.peaks import peak_kernel
 from tilewright.matmul.planner.problem import MXFP4_GROUP
 
 _BLOCK = 2048
@@ -19,9 +22,14 @@ def run_quantize(wide: Tensor, dtype: torch.dtype, per_row: bool) -> tuple[Tenso
     """An fp32 tensor as fp8, and the scales that bring each row's, or its one, peak into range."""
     wide = wide.contiguous()
     out, scales = quantized_like(wide, dtype, per_row)
-    if wide.numel() == 0:
+    if not may_exceed(wide.numel(), 0):
         return out, scales.fill_(1)
-    peaks = torch.linalg.vector_norm(wide, math.inf, dim=-1 if per_row else None)
+    if symbolic.active():  # a library has no torch to call
+        peaks = torch.zeros_like(scales, dtype=torch.int32)
+        peak_kernel[(math.prod(wide.shape[:-1]),)](wide, peaks, wide.shape[-1], per_row, _BLOCK)
+        peaks, scales = peaks.view(torch.float32), scales.fill_(1)
+    else:
+        peaks = torch.linalg.vector_norm(wide, math.inf, dim=-1 if per_row else None)
 
     def prepare(gpu: Gpu) -> Launcher:
         fixed = wide.shape[-1], per_row, _BLOCK, overlaps_launches(gpu)

@@ -18,7 +18,7 @@ _launchers: Prepared[Launcher] = Prepared()
 
 
 def top_k_launcher(gpu: Gpu, logits: torch.Tensor, top_k: int, renormalize: bool) -> Launcher:
-    tokens, experts = logits.shape
+    tokens, experts = logits.shape[0], int(logits.shape[1])
     lanes = next_power_of_2(experts)
     block = max(1, min(16, 512 // lanes))
     shape = block, lanes, next_power_of_2(top_k)
@@ -27,7 +27,10 @@ def top_k_launcher(gpu: Gpu, logits: torch.Tensor, top_k: int, renormalize: bool
 
 
 def sort_launcher(gpu: Gpu, tokens: int, top_k: int, experts: int) -> Launcher:
-    block, warps = (_FEW_SLOTS, 2) if tokens * top_k <= _FEW_SLOTS else (_MANY_SLOTS, 16)
+    few = (
+        tokens * top_k <= _FEW_SLOTS
+    )  # arithmetic on this, unlike a test, lets an export keep both
+    block, warps = _MANY_SLOTS - few * (_MANY_SLOTS - _FEW_SLOTS), 16 - few * 14
     fixed = tokens * top_k, experts, top_k, block, overlaps_launches(gpu)
     return Launcher(sort_kernel, gpu, experts + 1, fixed, num_warps=warps)
 

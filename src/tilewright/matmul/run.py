@@ -2,7 +2,9 @@
 
 import torch
 
+from tilewright.capture import symbolic
 from tilewright.hardware import Gpu
+from tilewright.matmul.exported import record_matmul
 from tilewright.matmul.job import Job, prepare_job, run_job
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.launcher import Prepared, signature
@@ -16,6 +18,8 @@ _jobs: Prepared[Job] = Prepared()
 def run_matmul(
     a: torch.Tensor, b: torch.Tensor, extras: Extras, options: Options, constraints: Constraints
 ) -> torch.Tensor:
+    if symbolic.active():
+        return record_matmul(a, b, extras, options, constraints)
     others = [None if tensor is None else signature(tensor) for tensor in extras]
     key = signature(a), signature(b), *others, options, constraints, wants_tf32(a)
     device = a.get_device()

@@ -1,0 +1,265 @@
+"""Records any other torch function as a callback. Fake tensors tell what it would return."""
+
+import functools
+import importlib
+import json
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from tilewright.capture.launcher import caller
+from tilewright.capture.patching import replaced
+from tilewright.capture.symbolic import expr, ops
+from tilewright.capture.symbolic.expr import Expr, Value, apply, is_static
+from tilewright.capture.symbolic.numbers import Number, unwrap, wrap
+from tilewright.capture.symbolic.program import Callback, View
+from tilewright.capture.symbolic.recorder import current, refuse
+from tilewright.capture.symbolic.spelling import encode, find_function, results_in, spell
+from tilewright.capture.symbolic.tensor import rebind, traced, view_of
+
+_FROM_SYMPY: dict[str, Callable[..., Value]] = {
+    "Add": expr.add,
+    "Mul": expr.mul,
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, count: expr.mul(*[base] * count)),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), functools.partial(apply, "floordiv")),
+    **dict.fromkeys(("Mod", "PythonMod"), functools.partial(apply, "mod")),
+    "Max": lambda *args: functools.reduce(functools.partial(apply, "max"), args),
+    "Min": lambda *args: functools.reduce(functools.partial(apply, "min"), args),
+    "StrictGreaterThan": lambda a, b: apply("lt", b, a),
+    "GreaterThan": lambda a, b: apply("le", b, a),
+    "IntTrueDiv": lambda a, b: apply("divide", apply("real", a), apply("real", b)),
+    **{
+        name: functools.partial(apply, op)
+        for name, op in {
+            **{"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"},
+            **{"And": "all", "Or": "any", "Not": "not", "ToFloat": "real"},
+            **{"CeilToInt": "round_up", "FloorToInt": "round_down", "TruncToInt": "round_in"},
+        }.items()
+    },
+}
+
+
+class _Purity(TorchDispatchMode):
+    """Notices an op that may give another result each time."""
+
+    pure = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace not in ("aten", "prim") or torch.Tag.nondeterministic_seeded in op.tags:
+            self.pure = False
+        return op(*args, **kwargs or {})
+
+
+class _Sizes:
+    """Translates between our expressions and those of torch's shape environment."""
+
+    def __init__(self) -> None:
+        shapes = importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        self.environment = shapes.ShapeEnv(duck_shape=False, specialize_zero_one=False)
+        self._dynamic = shapes.DimDynamic.DYNAMIC
+        self._theirs: dict[Expr, torch.SymInt] = {}
+        self._ours: dict[object, Expr] = {}
+
+    def theirs(self, value: Value) -> Any:
+        if is_static(value) or value.kind is not int:
+            return current().hint(value)
+        return sum(
+            functools.reduce(operator.mul, map(self._symbol, factors), scale)
+            for factors, scale in expr.terms(value).items()
+        )
+
+    def _symbol(self, atom: Expr) -> torch.SymInt:
+        if atom not in self._theirs:
+            from torch._dynamo.source import ConstantSource
+
+            hint, source = current().hint(atom), ConstantSource(f"size{len(self._theirs)}")
+            positive = hint >= 0 or None
+            symbol = self.environment.create_symbol(hint, source, self._dynamic, positive=positive)
+            if positive and not expr.depends_on_data(atom):
+                current().decide(apply("le", 0, atom))
+            self._theirs[atom] = self.environment.create_symintnode(
+                symbol, hint=hint, source=source
+            )
+            self._ours[symbol] = atom
+        return self._theirs[atom]
+
+    def ours(self, number: Any) -> Value:
+        """Raises LookupError for a number that does not follow from the arguments' sizes."""
+        if isinstance(number, torch.SymInt | torch.SymBool | torch.SymFloat):
+            number = number.node.expr
+        if isinstance(number, int | float):
+            return number
+        if number.is_Integer or (number.is_Boolean and number.is_Atom and not number.is_Symbol):
+            return int(number) if number.is_Integer else bool(number)
+        if number.is_Symbol:
+            return self._ours[number]
+        return _FROM_SYMPY[type(number).__name__](*map(self.ours, number.args))
+
+    def adopt_guards(self, name: str) -> None:
+        recorder = current()
+        asserts = self.environment.deferred_runtime_asserts.values()
+        for guard in (*self.environment.guards, *(each for group in asserts for each in group)):
+            try:
+                condition = self.ours(guard.expr)
+            except LookupError:
+                for symbol in guard.expr.free_symbols & self._ours.keys():
+                    recorder.fix(self._ours[symbol])
+                continue
+            if expr.depends_on_data(condition):
+                recorder.require(
+                    condition, RuntimeError, f"`{name}` was not exported for this size"
+                )
+            else:
+                recorder.decide(condition)
+
+
+def record_callback(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    recorder, sizes, purity = current(), _Sizes(), _Purity()
+    name = _name_of(function)
+    values: list[Any] = []  # views and expressions
+    fakes: list[tuple[torch.Tensor, torch.Tensor, int]] = []  # the fake, the tensor, its index
+    indices: dict[int, int] = {}
+
+    def as_fake(leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return slice(*map(as_fake, (leaf.start, leaf.stop, leaf.step)))
+        if isinstance(leaf, torch.Size):
+            return tuple(map(as_fake, leaf))
+        if not isinstance(leaf, torch.Tensor | Number):
+            return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
+        if id(leaf) not in indices:
+            indices[id(leaf)] = len(values)
+            values.append(unwrap(leaf) if isinstance(leaf, Number) else view_of(leaf))
+        value = values[index := indices[id(leaf)]]
+        if not isinstance(value, View):
+            return sizes.theirs(value)
+        layout = ([sizes.theirs(each) for each in part] for part in (value.shape, value.strides))
+        fakes.append((torch.empty_strided(*layout, dtype=value.dtype, device="cpu"), leaf, index))
+        return fakes[-1][0]
+
+    config = importlib.import_module("torch.fx.experimental._config")
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        config.patch(backed_size_oblivious=True),
+        replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        FakeTensorMode(shape_env=sizes.environment),
+    ):
+        on_cpu = {**kwargs, "device": "cpu"} if kwargs.get("device") is not None else kwargs
+        fake_args, fake_kwargs = tree_map(as_fake, (args, on_cpu))
+        layouts = [_layout(fake, sizes) for fake, _, _ in fakes]
+        try:
+            with purity:
+                outcome = function(*fake_args, **fake_kwargs)
+        except Exception as error:
+            if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutput")):
+                _refuse_data(name)
+            raise
+        finally:
+            sizes.adopt_guards(name)
+
+    written = []
+    for (fake, tensor, index), before in zip(fakes, layouts, strict=True):
+        if (after := _layout(fake, sizes)) != before:
+            if "resize" in name or "out" in kwargs:
+                refuse(f"`{name}` resizes a tensor, which cannot be exported")
+            rebind(tensor, _alias(values[index], fake.dtype, *after))
+        elif fake._version:
+            written.append(index)
+    given = len(values)
+    on_host = _makes_host_tensors(args, kwargs, values)
+
+    def as_result(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return wrap(sizes.ours(leaf)) if hasattr(leaf, "node") else leaf
+        if leaf.layout != torch.strided or leaf.is_conj():
+            refuse(
+                f"the result of `{name}` is sparse or a lazy conjugate, so it cannot be exported"
+            )
+        shape, strides, offset = _layout(leaf, sizes)
+        for fake, tensor, index in fakes:
+            if fake is leaf:
+                return tensor
+            if fake.untyped_storage()._cdata == leaf.untyped_storage()._cdata:
+                return traced(_alias(values[index], leaf.dtype, shape, strides, offset))
+        order = sorted(range(len(shape)), key=lambda axis: -_generic(strides[axis]))
+        values.append(recorder.empty(shape, leaf.dtype, on_host, order))
+        made.append(leaf)
+        return traced(values[-1])
+
+    made: list[torch.Tensor] = []
+    try:
+        result = tree_map(as_result, outcome)
+    except LookupError:
+        _refuse_data(name)
+    if made or written or not purity.pure:
+        places = [n for n, leaf in enumerate(results_in(outcome)) if any(leaf is m for m in made)]
+        try:
+            call = encode((tuple(args), kwargs), lambda leaf: indices.get(id(leaf)))
+        except TypeError as error:
+            refuse(f"`{name}` cannot become a callback: {error}")
+        hosts = [n for n, v in enumerate(values) if isinstance(v, View) and v.buffer.on_host]
+        recipe = json.dumps({"arguments": call, "results": places, "host": hosts})
+        text = spell(name, call, given, len(values))
+        written += range(given, len(values))
+        parts = tuple(values), tuple(dict.fromkeys(written)), len(made), purity.pure, caller()
+        recorder.add(Callback(name, recipe, text, *parts))
+    return result
+
+
+def _refuse_data(name: str) -> Any:
+    refuse(
+        f"the result of `{name}` has a size or a value that depends on the contents of a tensor, "
+        "which cannot be exported"
+    )
+
+
+def _layout(fake: torch.Tensor, sizes: _Sizes) -> tuple[Any, Any, Value]:
+    shape, strides = (tuple(map(sizes.ours, each)) for each in (fake.shape, fake.stride()))
+    return shape, strides, sizes.ours(fake.storage_offset())
+
+
+def _alias(base: View, dtype: torch.dtype, shape: Any, strides: Any, offset: Value) -> View:
+    start = apply("floordiv", base.offset_bytes, dtype.itemsize)
+    return View(base.buffer, dtype, shape, strides, expr.add(start, offset))
+
+
+def _generic(stride: Value) -> int:
+    """A stride where no dynamic size is 0 or 1, which would hide the order of axes."""
+    try:
+        return expr.evaluate(stride, dict.fromkeys(expr.symbols_of(stride), 1024))
+    except ArithmeticError:
+        return current().hint(stride)
+
+
+def _makes_host_tensors(args: Sequence[Any], kwargs: dict[str, Any], values: list[Any]) -> bool:
+    named = [each for each in args if isinstance(each, torch.device)]
+    if (device := kwargs.get("device", next(iter(named), None))) is not None:
+        return ops.is_host(device)
+    places = [value.buffer.on_host for value in values if isinstance(value, View)]
+    return all(places) if places else ops.is_host(torch.get_default_device())
+
+
+def _name_of(function: Any) -> str:
+    """A name under which `find_function` finds it in another process."""
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return f"torch.ops.{function}"
+    own = getattr(function, "__name__", "")
+    if own == "__get__":
+        return f"torch.Tensor.{function.__self__.__name__}.__get__"
+    homes = ["torch.Tensor", "torch", "torch.nn.functional", getattr(function, "__module__", "")]
+    names = [f"{home}.{own}" for home in homes]
+    if own.startswith(("linalg_", "special_", "fft_")):
+        names.insert(0, f"torch.{own.replace('_', '.', 1)}")
+    found = next((name for name in names if find_function(name) == function), None)
+    found = found or torch.overrides.resolve_name(function)
+    if found is None or find_function(found) is None:
+        refuse(f"`{own}` cannot become a callback, since it has no name in torch")
+    return found

@@ -1,0 +1,185 @@
+"""Runs a function once for each way that its Python code can go.
+
+A run has actual sizes behind its symbols, and every test of them leaves a guard. To reach the
+other side of a guard, we look for sizes that keep the guards before it and break this one.
+"""
+
+import collections
+import contextlib
+import gc
+import itertools
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch._library.triton import set_wrap_triton_enabled
+
+from tilewright.capture.symbolic import expr, tensor
+from tilewright.capture.symbolic.expr import Expr, Symbol, Value
+from tilewright.capture.symbolic.facts import Facts
+from tilewright.capture.symbolic.launches import LARGEST_BLOCK
+from tilewright.capture.symbolic.mode import Recording
+from tilewright.capture.symbolic.program import Guard, Path
+from tilewright.capture.symbolic.recorder import Recorder, Setting, standing_for
+from tilewright.errors import UnsupportedError
+
+MAX_PATHS = 32
+_MAX_RUNS = 160
+_MAX_FIXED_VALUES = 16
+_MAX_TRIES = 4000
+_OURS = ("/tilewright/", "/triton/", "/torch/", "contextlib.py")
+
+Assignment = dict[Symbol, Any]
+
+
+class Subject(Protocol):
+    def call(self) -> Any:
+        """Calls the function, with arguments made from the symbols."""
+
+    def settle(self, returned: Any) -> Any:
+        """The result as it is kept: with views and expressions for tensors and numbers."""
+
+
+def explore(subject: Subject, example: Assignment, setting: Setting) -> list[Path]:
+    """The example's path comes first."""
+    paths = [_run(subject, example, setting, is_example=True)]
+    pending = collections.deque(paths)
+    tried: set[tuple[Expr, ...]] = set()
+    while pending:
+        path = pending.popleft()
+        conditions = tuple(guard.condition for guard in path.guards)
+        for position, guard in enumerate(path.guards):
+            for other in _alternatives(guard):
+                wanted = (*conditions[:position], other)
+                if len(paths) >= _MAX_RUNS or sum(not each.error for each in paths) >= MAX_PATHS:
+                    return paths
+                if wanted in tried or any(_starts_with(each, wanted) for each in paths):
+                    continue
+                tried.add(wanted)
+                if (assignment := _satisfy(wanted, path.assignment)) is not None:
+                    paths.append(_run(subject, assignment, setting, is_example=False))
+                    pending.append(paths[-1])
+    return paths
+
+
+def _starts_with(path: Path, conditions: Sequence[Expr]) -> bool:
+    return [guard.condition for guard in path.guards[: len(conditions)]] == list(conditions)
+
+
+def _alternatives(guard: Guard) -> list[Value]:
+    if guard.fixes is None:
+        return [expr.negate(guard.condition)]
+    return [expr.apply("eq", guard.fixes, value) for value in other_values(guard) or ()]
+
+
+def other_values(guard: Guard) -> Sequence[int] | None:
+    """What else a number that was fixed can be, if that is a short list."""
+    assert guard.fixes is not None
+    low, high = Facts().bounds(guard.fixes)
+    if guard.fixes.op == "next_power_of_2":
+        return [1 << n for n in range(LARGEST_BLOCK.bit_length()) if low <= 1 << n <= high]
+    return range(int(low), int(high) + 1) if high - low <= _MAX_FIXED_VALUES else None
+
+
+def _run(subject: Subject, assignment: Assignment, setting: Setting, is_example: bool) -> Path:
+    recorder = Recorder(setting, assignment, is_example)
+    try:
+        with standing_for(setting.gpu, recorder), torch.no_grad(), set_wrap_triton_enabled(False):
+            with Recording():
+                result = subject.call()
+            result = subject.settle(result)
+        if recorder.refusals:
+            raise recorder.refusals[0]
+        _require_nothing_kept(recorder)
+    except Exception as error:
+        if is_example:
+            raise
+        guards = recorder.guards
+        while guards and guards[-1].fixes is not None:  # by writing the message
+            guards.pop()
+        return Path(tuple(guards), assignment, error=_described(error))
+    steps, buffers = tuple(recorder.steps), tuple(recorder.buffers)
+    return Path(tuple(recorder.guards), assignment, steps, buffers, result)
+
+
+def _require_nothing_kept(recorder: Recorder) -> None:
+    def kept() -> list[Any]:
+        return [
+            vars(each) for each in tensor.alive.values() if vars(each)["_recorder"]() is recorder
+        ]
+
+    if kept():
+        gc.collect()
+    if found := kept():
+        raise UnsupportedError(
+            f"{found[0]['_line']}: the function keeps this tensor for later, in an attribute, a "
+            "global or a cache, which an exported call cannot do. Make the tensor beforehand and "
+            "update it in place, or return it"
+        )
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(part in frame.filename for part in _OURS)]
+    frame = (own or frames)[-1]
+    reason = str(error).partition("\n")[0] or f"`{frames[-1].line}` fails"
+    return f"{frame.filename}:{frame.lineno}: {type(error).__name__} (in one such call: {reason})"
+
+
+def _holds(conditions: Sequence[Value], assignment: Mapping[Symbol, Any]) -> bool:
+    with contextlib.suppress(ArithmeticError, ValueError):
+        return all(expr.evaluate(each, assignment) for each in reversed(conditions))
+    return False
+
+
+def _satisfy(conditions: Sequence[Value], start: Assignment) -> Assignment | None:
+    """Values near `start` under which all conditions hold. Only the last one fails at `start`."""
+    ties = [  # a symbol that was found equal to another is not mentioned again
+        condition.args
+        for condition in conditions[:-1]
+        if condition.op == "eq" and all(isinstance(arg, Symbol) for arg in condition.args)
+    ]
+    for change in itertools.islice(_changes(conditions, start), _MAX_TRIES):
+        for _, (a, b) in itertools.product(ties, ties):
+            if a in change or b in change:
+                change[a] = change[b] = change.get(a, change.get(b))
+        if all(each.low <= value <= each.high for each, value in change.items()):
+            assignment = {**start, **change}
+            if _holds(conditions, assignment):
+                return assignment
+    return None
+
+
+def _changes(conditions: Sequence[Value], start: Assignment) -> Iterator[Assignment]:
+    """Of one symbol of the last condition, then of all alike, and then of two."""
+    parts = [part for condition in conditions for part in expr.parts_of(condition)]
+    numbers = {arg for part in parts for arg in part.args if type(arg) in (int, float)}
+    numbers |= {start[each] for each in expr.symbols_of(*conditions) if each.origin != "address"}
+    whole = {int(number) for number in numbers if abs(number) < 2**62}
+    powers = {1 << n for n in range(32)}
+    seeds = {sign * n + step for n in whole | powers for step in (-1, 0, 1) for sign in (1, -1)}
+    seeds |= {n * m for n in whole for m in (2, 3, 16)}
+
+    def candidates(symbol: Symbol) -> list[Any]:
+        if symbol.origin == "address":
+            return [start[symbol] // 256 * 256 + skew for skew in (0, 8, 4, 2, 1, 16, 32, 64, 128)]
+        values = seeds | numbers if symbol.kind is float else seeds
+        inside = [symbol.kind(value) for value in values if symbol.low <= value <= symbol.high]
+        return sorted(inside, key=lambda value: (value == 0, abs(value - start[symbol]), value))
+
+    symbols = expr.symbols_of(conditions[-1])
+    options = {symbol: candidates(symbol) for symbol in expr.symbols_of(*conditions)}
+    for symbol in symbols:
+        yield from ({symbol: value} for value in options[symbol])
+    for symbol in symbols:
+        alike = [each for each in options if start[each] == start[symbol]]
+        yield from (dict.fromkeys(alike, value) for value in options[symbol] if len(alike) > 1)
+    pairs = [(a, b) for a in symbols for b in options if a != b]
+    for depth in range(max(map(len, options.values()), default=0)):
+        for (a, b), near in itertools.product(pairs, range(depth + 1)):
+            for first, second in (depth, near), (near, depth):
+                if first < len(options[a]) and second < len(options[b]):
+                    yield {a: options[a][first], b: options[b][second]}

@@ -1,0 +1,81 @@
+"""Records an autotuned launch with all its candidates, for the library to choose from."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.capture.launcher import caller
+from tilewright.capture.symbolic import expr
+from tilewright.capture.symbolic.expr import Value, is_static
+from tilewright.capture.symbolic.numbers import Number, unwrap
+from tilewright.capture.symbolic.program import Tuned
+from tilewright.capture.symbolic.recorder import current, refuse
+from tilewright.capture.symbolic.signature import leaves
+
+_MAX_CANDIDATES = 256
+
+
+def record_tuned(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    recorder = current()
+    named = dict(zip(tuner.arg_names, args, strict=False))
+
+    def launch(config: Any) -> Any:
+        tuner.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    if len(tuner.configs) == 1:
+        return launch(tuner.configs[0])
+    given = {name: value for name, value in {**named, **kwargs}.items() if name in tuner.arg_names}
+    parts = [given[name] for name in tuner.keys if name in given]
+    parts += [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
+    key = [unwrap(part) for part in leaves(tuple(parts)) if isinstance(part, Number)]
+    chosen = _chosen_by_python(tuner, parts)
+    if chosen is not None and is_static(*key):
+        return launch(chosen)
+    configs = _pruned(tuner, named, kwargs, dynamic=not is_static(*key))
+    if len(configs) == 1:
+        return launch(configs[0])
+    if len(configs) > _MAX_CANDIDATES:
+        refuse(f"{len(configs)} autotune configs are too many to embed: keep {_MAX_CANDIDATES}")
+
+    candidates, handles = [], []
+    for config in configs:
+        with recorder.branch(on_example=False) as steps:
+            handles.append(launch(config))
+        candidates.append((str(config), tuple(steps)))
+    integers = tuple(each for each in key if expr.kind_of(each) is int)
+    known = None
+    if chosen in configs:
+        known = tuple(map(recorder.hint, integers)), configs.index(chosen)
+    settled = [part for part in leaves(tuple(parts)) if _is_plain(part)]
+    name = tuner.base_fn.__name__
+    group = f"{name} {settled} {[label for label, _ in candidates]}"
+    recorder.add(Tuned(name, group, integers, tuple(candidates), known, caller()))
+    return handles[0]
+
+
+def _is_plain(part: Any) -> bool:
+    return not isinstance(part, Number) and isinstance(part, int | float | str | None)
+
+
+def _chosen_by_python(tuner: Any, parts: list[Any]) -> Any:
+    """The config that Triton has already measured to be fastest on this machine's GPU."""
+    recorder = current()
+    numbers: list[Value] = [unwrap(part) if isinstance(part, Number) else part for part in parts]
+    if not recorder.setting.is_local or not all(
+        _is_plain(each) or isinstance(each, expr.Expr) for each in numbers
+    ):
+        return None
+    return vars(tuner)["cache"].get(tuple(map(recorder.hint, numbers)))
+
+
+def _pruned(
+    tuner: Any, named: dict[str, Any], kwargs: Mapping[str, Any], dynamic: bool
+) -> list[Any]:
+    pruner = copy.copy(tuner)
+    pruner.nargs = named
+    if dynamic:  # ranking by a model would guard on every pair of estimates
+        pruner.perf_model = None
+    return list(pruner.prune_configs(dict(kwargs)))

@@ -1,0 +1,204 @@
+"""`tilewright export`."""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import functools
+import importlib.machinery
+import inspect
+import json
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tilewright
+from tilewright.cli.exit_code import ExitCode
+from tilewright.cli.script import failure_text
+from tilewright.errors import TilewrightError, UsageError
+
+_EXAMPLES = ("example_args", "example_inputs")
+_TENSOR = re.compile(r"(\w+)\[([\d\s,]*)\]")
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_DYNAMIC = re.compile(
+    r"(?P<leaf>[^:=]+)(:(?P<axis>-?\d+))?"
+    r"(=(?P<name>[^\W\d]\w*)?:?((?P<low>-?\d+)\.\.(?P<high>-?\d+))?)?"
+)
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "export",
+        help="turn a chain of launches into a C++ library, with no GPU",
+        description="Exports a function as a library that needs neither Python nor torch. Its "
+        "example arguments are those given by --arg, or else the module's `example_args`.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("function", metavar="MODULE:FUNCTION", help="as in model:forward, or model.py:forward")
+    add("-o", "--output", metavar="DIR", help="the folder to write (FUNCTION-export)")
+    add(
+        "--target",
+        action="append",
+        metavar="NAME",
+        help="cuda (the default), hip, cpu, or GPUs and architectures such as sm_80,sm_90",
+    )
+    add(
+        "--arg",
+        action="append",
+        metavar="VALUE",
+        help="the next example argument: a tensor such as 'float16[8,64]', or a Python literal",
+    )
+    add("--example", metavar="NAME", help="the module's tuple of arguments, or function for them")
+    add(
+        "--dynamic",
+        action="append",
+        nargs="?",
+        const="",
+        metavar="SIZE",
+        help="let a size vary, as in x, x:0, x:0=rows or x:0=rows:1..4096; alone, all of them",
+    )
+    add("--name", metavar="NAME", help="what starts the names of the C functions (FUNCTION)")
+    add("--graph", action="store_true", help="start the library in graph mode")
+    add("--no-tune", action="store_true", help="autotune on first use, even if a GPU is here")
+    add("--debug", action="store_true", help="dump each launch's arguments before and after it")
+    add("--json", metavar="FILE", help="write the summary as JSON; `-` is stdout")
+    parser.set_defaults(run=run)
+
+
+def run(flags: argparse.Namespace) -> int:
+    try:
+        with contextlib.redirect_stdout(sys.stderr if flags.json == "-" else sys.stdout):
+            exported = _export(flags)
+    except TilewrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        print(failure_text(error, with_our_frames=False), file=sys.stderr)
+        return ExitCode.SCRIPT_FAILED.value
+    document = json.dumps({"version": 1, **dataclasses.asdict(exported)}, indent=2, default=str)
+    if flags.json not in (None, "-"):
+        try:
+            Path(flags.json).write_text(document + "\n", encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"--json: cannot write {flags.json}: {error.strerror}") from None
+    print(document if flags.json == "-" else _summary(exported))
+    return ExitCode.CLEAN.value
+
+
+def _export(flags: argparse.Namespace) -> Any:
+    home, _, name = flags.function.rpartition(":")
+    if not home or not name:
+        raise UsageError(f"name the function as MODULE:FUNCTION, not {flags.function!r}")
+    dynamic = _dynamic(flags.dynamic or [])
+    module = _imported(home)
+    function = _member(module, name)
+    example = _example(module, name, flags)
+    return tilewright.export(
+        function,
+        *(((), example) if isinstance(example, dict) else (example,)),
+        dynamic=dynamic,
+        target=flags.target,
+        path=flags.output or f"{name}-export",
+        name=flags.name or name.split(".")[0],
+        graph=flags.graph,
+        tune=not flags.no_tune,
+        debug=flags.debug,
+    )
+
+
+def _imported(home: str) -> Any:
+    if not home.endswith(".py") and os.sep not in home:
+        sys.path.insert(0, str(Path.cwd()))
+        try:
+            return importlib.import_module(home.lstrip(".") or "?")
+        except ModuleNotFoundError as error:
+            if f"{home}.".startswith(f"{error.name}.") or not home.strip("."):
+                raise UsageError(f"there is no module named {home!r}") from None
+            raise
+    path = Path(home).absolute()
+    if not path.is_file():
+        raise UsageError(f"there is no file {home}")
+    sys.path.insert(0, str(path.parent))
+    loader = importlib.machinery.SourceFileLoader(path.stem, str(path))
+    module = types.ModuleType(path.stem)
+    module.__file__, module.__loader__ = str(path), loader
+    sys.modules.setdefault(path.stem, module)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _member(module: Any, name: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UsageError(f"the module {module.__name__} has no `{name}`") from None
+
+
+def _example(module: Any, name: str, flags: argparse.Namespace) -> Any:
+    if flags.arg is not None:
+        if flags.example is not None:
+            raise UsageError("give either --arg or --example")
+        return tuple(map(_argument, flags.arg))
+    usual = (each for each in _EXAMPLES if hasattr(module, each))
+    if (source := flags.example or next(usual, None)) is None:
+        try:
+            inspect.signature(_member(module, name)).bind()
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"`{name}` needs example arguments: define `example_args` in its module, or give "
+                "each with --arg, as in --arg 'float16[8,64]'"
+            ) from None
+        return ()
+    found = _member(module, source)
+    return found() if callable(found) else found
+
+
+def _argument(text: str) -> Any:
+    import torch
+
+    if match := _TENSOR.fullmatch(text):
+        dtype = getattr(torch, _DTYPES.get(match[1], match[1]), None)
+        if not isinstance(dtype, torch.dtype):
+            raise UsageError(f"--arg {text}: torch has no dtype {match[1]!r}")
+        shape = [int(size) for size in re.findall(r"\d+", match[2])]
+        return torch.empty(shape, dtype=dtype, device="meta")
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        raise UsageError(
+            f"--arg {text}: give a tensor such as 'float16[8,64]', or a Python literal"
+        ) from None
+
+
+def _dynamic(sizes: Sequence[str]) -> Any:
+    if "" in sizes:
+        return True
+    by_leaf: dict[str, Any] = {}
+    for text in sizes:
+        if not (match := _DYNAMIC.fullmatch(text)):
+            raise UsageError(f"--dynamic {text}: write x, x:0, x:0=rows or x:0=rows:1..4096")
+        leaf, axis, name = match["leaf"], match["axis"], match["name"]
+        span = range(int(match["low"]), int(match["high"]) + 1) if match["low"] else None
+        choice = (name or True) if span is None else (name, span) if name else span
+        if axis is None:
+            by_leaf[leaf] = choice
+        elif isinstance(by_leaf.setdefault(leaf, {}), dict):
+            by_leaf[leaf][int(axis)] = choice
+    return by_leaf
+
+
+def _summary(exported: Any) -> str:
+    target = ", ".join([exported.target, *exported.architectures])
+    lines = [
+        f"exported `{exported.name}` for {target}",
+        f"  library    {exported.library}",
+        f"  header     {exported.header}",
+        f"  kernels    {len(exported.kernels)}",
+        f"  constants  {len(exported.constants)}",
+    ]
+    lines += [f"  callback   {name}: {text}" for name, text in exported.callbacks.items()]
+    return "\n".join(lines + [f"  limit      {limit}" for limit in exported.limits])

@@ -1,0 +1,1 @@
+"""Turns a chain of launches into a C++ library."""

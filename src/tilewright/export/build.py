@@ -1,0 +1,92 @@
+"""Compiles a project. The runtime is the same for all, so it is compiled once and cached."""
+
+import functools
+import hashlib
+import importlib.util
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tilewright import cache
+from tilewright.compiler import find_compiler
+from tilewright.cpu.library import engine
+from tilewright.errors import SetupError
+
+RUNTIME = Path(__file__).with_name("runtime")
+_FLAGS = ("-std=c++17", "-O1", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off")
+_ONLY_FOR = {"cuda_driver.h": "cuda", **{f"device_{k}.cpp": k for k in ("cpu", "cuda", "hip")}}
+
+
+@functools.cache
+def _engine() -> bytes:
+    return Path(engine()._name).read_bytes()
+
+
+@functools.cache
+def engine_name() -> str:
+    """Two versions in one process must not be taken for each other."""
+    return f"libtilewright-engine.so.{hashlib.sha256(_engine()).hexdigest()[:12]}"
+
+
+def hip_headers() -> Path:
+    """Those that Triton brings."""
+    spec = importlib.util.find_spec("triton")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent / "backends" / "amd" / "include"
+
+
+def runtime_files(kind: str) -> dict[str, bytes]:
+    sources = [path for path in sorted(RUNTIME.iterdir()) if _ONLY_FOR.get(path.name, kind) == kind]
+    files = {f"runtime/{path.name}": path.read_bytes() for path in sources}
+    return files | ({f"runtime/{engine_name()}": _engine()} if kind == "cpu" else {})
+
+
+class Builder:
+    """Starts on the runtime at once, so that it is ready when the project is."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._compiler = kind, find_compiler()
+        pool = ThreadPoolExecutor(2)
+        self._objects: list[Future[bytes]] = [
+            pool.submit(self._runtime_object, unit) for unit in ("runtime", f"device_{kind}")
+        ]
+        pool.shutdown(wait=False)
+
+    def build(self, folder: Path, name: str) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            objects = [Path(scratch, f"{number}.o") for number in range(len(self._objects) + 1)]
+            self._run(["-c", f"{name}.cpp", "-o", objects[0]], folder)
+            for path, content in zip(objects[1:], self._objects, strict=True):
+                path.write_bytes(content.result())
+            link = ["-shared", f"-Wl,-soname,lib{name}.so", "-o", f"lib{name}.so", *objects, "-ldl"]
+            if self._kind == "cpu":
+                link += ["-Lruntime", f"-l:{engine_name()}", "-Wl,-rpath,$ORIGIN/runtime"]
+            self._run(link, folder)
+
+    def _runtime_object(self, unit: str) -> bytes:
+        flags = ["-isystem", hip_headers()] if unit == "device_hip" else []
+        digest = hashlib.sha256(repr((_version(*self._compiler), _FLAGS, flags, unit)).encode())
+        for path in sorted(RUNTIME.iterdir()):
+            digest.update(path.read_bytes())
+        name = f"export-runtime-1/{digest.hexdigest()}"
+        if content := cache.read_entry(name):
+            return content
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "unit.o")
+            self._run([*flags, "-c", f"{unit}.cpp", "-o", output], RUNTIME)
+            content = output.read_bytes()
+        cache.write_entry(name, content)
+        return content
+
+    def _run(self, arguments: Sequence[object], folder: Path) -> None:
+        command = [*self._compiler, *_FLAGS, *map(str, arguments)]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise SetupError(f"{command[0]} could not build the library:\n{done.stderr[:4000]}")
+
+
+@functools.cache
+def _version(*compiler: str) -> tuple[object, ...]:
+    return compiler, subprocess.run([*compiler, "--version"], capture_output=True).stdout

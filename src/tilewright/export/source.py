@@ -1,0 +1,209 @@
+"""Writes a program as C++: a function for each path, and the tests that choose among them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.capture.symbolic import expr
+from tilewright.capture.symbolic.expr import Symbol
+from tilewright.capture.symbolic.paths import other_values
+from tilewright.capture.symbolic.program import Guard, Path, Step
+from tilewright.export.dynamic import LARGEST, SMALLEST
+from tilewright.export.expressions import Speller, for_people, largest
+from tilewright.export.inputs import TensorInput
+from tilewright.export.interface import Interface
+from tilewright.export.names import comment, literal
+from tilewright.export.program import Program
+from tilewright.export.schedule import Schedule, Schedules, is_early_check
+from tilewright.export.steps import Body, Unit, failure, indented, place, type_of
+from tilewright.export.uses import symbols_in
+from tilewright.export.weights import Weights
+
+
+@dataclass(frozen=True)
+class Writer:
+    program: Program
+    schedules: Schedules
+    weights: Weights
+    interface: Interface
+    unit: Unit
+
+    def entry(self) -> list[str]:
+        """The body of the function that every call starts in."""
+        lines = []
+        for index, each in enumerate(self.interface.parameters):
+            word = f"words[{index}].{each.member}"
+            if each.member == "pointer":
+                lines.append(f"const Ptr {each.name}({word});")
+            else:
+                assert each.symbol is not None
+                lines.append(f"const {type_of(each.symbol)} {each.name} = {word};")
+        lines += self._checks()
+        architectures = self.program.target.architectures or [""]
+        for index, paths in enumerate(self.program.paths):
+            self.unit.architecture = architectures[index]
+            choice = self._choice(paths, 0)
+            if index + 1 < len(architectures):
+                test = f"if (call.architecture() == {index}) {{  // {architectures[index]}"
+                choice = [test, *indented(choice), "}"]
+            lines += choice
+        return lines
+
+    @property
+    def _spell(self) -> Speller:
+        return Speller(self.interface.variables.__getitem__)
+
+    def _checks(self) -> Iterable[str]:
+        spell = self._spell
+        for each in self.interface.parameters:
+            if (symbol := each.symbol) is None or each.member != "integer" or symbol.kind is bool:
+                continue
+            tests = [f"{symbol.low} <= {each.name}"] * (symbol.low > SMALLEST)
+            tests += [f"{each.name} <= {symbol.high}"] * (symbol.high < LARGEST)
+            if tests:
+                message = literal(f"`{for_people(symbol)}` must be {each.note}")
+                yield f"require({' && '.join(tests)}, {message});"
+        for leaf in self.program.inputs.leaves:
+            if isinstance(leaf, TensorInput):
+                view = leaf.view
+                sizes = f"{spell(view.buffer.size_bytes)}, {view.dtype.itemsize}"
+                yield f"call.input({literal(leaf.name)}, {spell.pointer(view)}, {sizes});"
+
+    def _choice(self, paths: Sequence[Path], depth: int) -> list[str]:
+        """All these paths have the same guards before `depth`. Every way through returns."""
+        spell = self._spell
+        lines: list[str] = []
+        while True:
+            ended = next((path for path in paths if len(path.guards) == depth), None)
+            ways: dict[Guard, list[Path]] = {}
+            for path in paths:
+                if len(path.guards) > depth:
+                    ways.setdefault(path.guards[depth], []).append(path)
+            if not ways:
+                assert ended is not None
+                return [*lines, self._taking(ended)]
+            *others, last = ways
+            for guard in others:
+                test = f"if ({spell(guard.condition)}) {{  // {comment(place(guard.line))}"
+                lines += [test, *indented(self._choice(ways[guard], depth + 1)), "}"]
+            opposite = expr.negate(last.condition)
+            if all(guard.condition != opposite for guard in others):
+                otherwise = self._taking(ended) if ended else failure(_limit(list(ways)))
+                lines.append(f"if ({spell(opposite)}) {otherwise}")
+            paths, depth = ways[last], depth + 1
+
+    def _taking(self, path: Path) -> str:
+        if path.error is not None:
+            return failure(path.error)
+        parameters = self.interface.parameters
+        declared = [
+            f"{'Ptr' if p.symbol is None else type_of(p.symbol)} {p.name}" for p in parameters
+        ]
+        name = self.unit.function("path", declared, self._path(self.schedules.by_path[path]))
+        return f"return {name}({', '.join(['call', *(each.name for each in parameters)])});"
+
+    def _path(self, plan: Schedule) -> list[str]:
+        body, result = Body(self.unit, plan, self.interface.variables), plan.path.result
+        outputs = [each for each in self.interface.parameters if each.result is not None]
+        given = [each for each in outputs if each.result in self.interface.described]
+        body.names.taken.update(each.name for each in outputs)
+        body.variables.update({result[each.result].buffer.address: each.name for each in given})
+        checks = [step for step in plan.steps if is_early_check(step)]
+        lines = list(dict.fromkeys(line for step in checks for line in body.statements(step)))
+
+        described = [
+            f"call.describe({number}, {body.value(result[index])});"
+            for number, index in enumerate(self.interface.described)
+        ]
+        lines += ["if (call.only_describes()) {", *indented([*described, "return;"]), "}"]
+        for each in outputs:
+            checked = f"{literal(each.name)}, {each.name}"
+            if each not in given:
+                lines.append(f"call.input({checked}, 1, alignof(tw_value));")
+            elif body.is_host(view := result[each.result]):
+                size = body.spell(view.buffer.size_bytes)
+                lines.append(f"call.input({checked}, {size}, {view.dtype.itemsize});")
+            else:
+                size = body.spell(view.buffer.size_bytes)
+                lines.append(f"{each.name} = call.result({checked}, {size});")
+
+        steps = plan.steps[len(checks) :]
+        late = tuple(result[each.result] for each in outputs if each not in given)
+        needed = set(symbols_in(late)).union(*(plan.uses.symbols[step] for step in steps))
+        lines += self._constants(body, needed | {buffer.address for buffer in plan.uses.exposed})
+        if plan.once:
+            lines.append(f"call.once({self._once(plan)});")
+            lines += self._derived(body)
+        if plan.places:
+            sizes = tuple(largest(each.sizes) for each in plan.places)
+            lines.append(f"call.plan({body.spell.listed(sizes)});")
+        for number, shared in enumerate(plan.places):
+            # One variable for each place: the launches' functions tell the tensors apart.
+            name = body.names.new(f"place{number}")
+            body.variables.update({buffer.address: name for buffer in shared.buffers})
+            lines.append(f"const Ptr {name} = call.place({number});")
+        lines += self._steps(body, steps)
+        lines += self._allocations(body, set(symbols_in(late)))
+        lines += [
+            f"*reinterpret_cast<tw_value*>({each.name}.data) = {body.value(result[each.result])};"
+            for each in outputs
+            if each not in given
+        ]
+        assert not body.borrowed
+        return lines
+
+    def _once(self, plan: Schedule) -> str:
+        body = Body(self.unit, plan, {})
+        lines = self._constants(body, set().union(*(plan.uses.symbols[s] for s in plan.once)))
+        lines += self._derived(body)
+        return self.unit.function("prepare", [], lines + self._steps(body, plan.once))
+
+    def _constants(self, body: Body, needed: set[Symbol]) -> list[str]:
+        names = {constant.block: constant.name for constant in reversed(self.weights.constants)}
+        return [
+            f"const Ptr {body.declare(address, names.get(index, 'literal'))} = "
+            f"call.constant({index});"
+            for index, block in enumerate(self.weights.blocks)
+            if (address := block.buffer.address) in needed
+        ]
+
+    def _derived(self, body: Body) -> list[str]:
+        return [
+            f"const Ptr {body.declare(buffer.address, 'derived')} = "
+            f"call.derived({index}, {buffer.size_bytes});"
+            for index, buffer in enumerate(body.plan.derived)
+        ]
+
+    def _steps(self, body: Body, steps: Sequence[Step]) -> list[str]:
+        lines, line = [], None
+        for step in steps:
+            if step.line != line:
+                lines += ["", f"// {comment(place(line := step.line))}"]
+            lines += self._allocations(body, body.plan.uses.symbols[step])
+            lines += body.statements(step)
+        return lines
+
+    def _allocations(self, body: Body, symbols: set[Symbol]) -> list[str]:
+        """For the buffers that have no place in the workspace."""
+        plan, lines = body.plan, []
+        wanted = symbols - body.variables.keys()
+        for buffer in plan.path.buffers if wanted else ():
+            if buffer.address in wanted and buffer.role != "table":
+                method = "host_buffer" if buffer in plan.on_host else "buffer"
+                size = body.spell(buffer.size_bytes)
+                name = body.declare(buffer.address, "buffer")
+                lines.append(f"const Ptr {name} = call.{method}({size});")
+        return lines
+
+
+def _limit(guards: Sequence[Guard]) -> str:
+    """Why a call that meets none of these conditions fails."""
+    conditions = " or ".join(for_people(guard.condition) for guard in guards[:4])
+    more = " or ..." * (len(guards) > 4)
+    return f"{place(guards[0].line)}: the function was exported only for {conditions}{more}"
+
+
+def limits_of(program: Program) -> list[str]:
+    """The numbers that were meant to vary, but whose actual value the function needs."""
+    guards = (guard for paths in program.paths for guard in paths[0].guards)
+    fixed = (guard for guard in guards if guard.fixes is not None and not other_values(guard))
+    return list(dict.fromkeys(_limit([guard]) for guard in fixed))
