@@ -1,4 +1,4 @@
-"""Builds the CPU engine: a plain C++ library that the package loads with ctypes."""
+"""Builds the CPU engine, and a reader of tensors: plain C++ libraries, loaded with ctypes."""
 
 import hashlib
 import os
@@ -38,7 +38,7 @@ def compiler() -> list[str]:
     raise PlatformError(NO_COMPILER)
 
 
-class BuildEngine(build_ext):
+class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
@@ -53,7 +53,7 @@ class BuildEngine(build_ext):
 
         def compile_unit(name: str, sources: list[Path]) -> Path:
             """Sources compiled as one unit share the parsing of headers, and inline each other."""
-            unit = "".join(f'#include "{path.relative_to(NATIVE)}"\n' for path in sources)
+            unit = "".join(f'#include "{os.path.relpath(path, NATIVE)}"\n' for path in sources)
             (work / f"{name}.cpp").write_text(unit)
             flags = [*UNIT_FLAGS.get(name, []), work / f"{name}.cpp"]
             # An object is named for all that went into it, so an unchanged one is reused.
@@ -64,9 +64,10 @@ class BuildEngine(build_ext):
                 run(*flags[:-1], "-c", work / f"{name}.ii", "-o", target)
             return target
 
-        units: dict[str, list[Path]] = {"engine": []}
+        whole = ext.name.rpartition(".lib")[2]
+        units: dict[str, list[Path]] = {whole: []}
         for source in map(Path, ext.sources):
-            name = source.stem if source.parent.name == "lanes" else "engine"
+            name = source.stem if source.parent.name == "lanes" else whole
             units.setdefault(name, []).append(source)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_unit, units, units.values()))
@@ -81,7 +82,8 @@ setup(
             "tilewright.cpu.libengine",
             sources=sorted(map(str, NATIVE.rglob("*.cpp"))),
             depends=sorted(map(str, [*NATIVE.rglob("*.h"), *INCLUDE.glob("*.h")])),
-        )
+        ),
+        Extension("tilewright.capture.liblayouts", ["src/tilewright/capture/layouts.cpp"]),
     ],
-    cmdclass={"build_ext": BuildEngine},
+    cmdclass={"build_ext": BuildLibraries},
 )

@@ -15,7 +15,7 @@ def buffers(seed):
     return [torch.randn(_LENGTH, generator=generator).cuda() for _ in range(_BUFFERS)]
 
 
-def run(seed, memory, steps=30):
+def run(seed, memory, steps=30, reads_numbers=True):
     """Changes `memory`, and returns the tensors and numbers that it computed on the way."""
     rng, seen = random.Random(seed), []
 
@@ -49,7 +49,8 @@ def run(seed, memory, steps=30):
             case 10:
                 y[::2].neg_()
             case _:
-                seen.append(x.max().item() if rng.random() < 0.3 else x.sort().values)
+                reads = rng.random() < 0.3 and reads_numbers
+                seen.append(x.max().item() if reads else x.sort().values)
     return seen
 
 

@@ -1,6 +1,7 @@
 """`tw.foreach` against the loop that it replaces."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -141,6 +142,25 @@ def test_slices_of_one_buffer_fuse_unless_they_overlap():
     (flat,) = randn(256)
     assert_like_the_loop(randn(64, 64, 64, 64), list(flat.split(64)), 0.5)
     assert_like_the_loop(randn(64, 64, 64), [flat[:64], flat[63:127], flat[128:192]], 0.5, 2)
+
+
+def test_a_repeated_call_fuses_exactly_when_moved_slices_are_apart(taken_apart):
+    rng, (flat,) = random.Random(0), randn(1024)
+    starts = {"x": [0, 32, 64], "y": [128, 256, 384]}
+    for _ in range(60):
+        moved = {name: list(own) for name, own in starts.items()}
+        moved[rng.choice("xxy")][rng.randrange(3)] = 16 * rng.randrange(40)
+        places = [(item, name, at) for name in "xy" for item, at in enumerate(moved[name])]
+        clashes = {
+            first[0] == second[0]
+            for first, second in itertools.combinations(places, 2)
+            if "y" in (first[1], second[1]) and abs(first[2] - second[2]) < 32
+        }
+        if True not in clashes:  # within an item, that is the kernel's own race
+            xs, ys = ([flat[at : at + 32] for at in moved[name]] for name in "xy")
+            assert (tw.foreach(axpy, 1, xs, ys, 0.5, 32).launches == 1) == (not clashes)
+            starts = starts if clashes else moved
+    assert 5 < len(taken_apart) < 30
 
 
 def test_a_cpu_tensor_with_no_dimensions_is_a_scalar():

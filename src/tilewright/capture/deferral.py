@@ -59,7 +59,7 @@ def deferring(new: Listener) -> Iterator[None]:
     outer, _thread.listener = _thread.listener, new
     try:
         # Otherwise backward would launch from another thread, unheard.
-        with torch.autograd.set_multithreading_enabled(False), _TorchOps():
+        with torch.autograd.set_multithreading_enabled(False), HeardOps(_to_listener):
             yield
     finally:
         _thread.listener = outer
@@ -85,16 +85,26 @@ def never_traced(function: F) -> F:
     return function
 
 
-class _TorchOps(TorchDispatchMode):
+class HeardOps(TorchDispatchMode):
+    """Under this, `hear(op, args, kwargs)` gives the result of each ATen op."""
+
+    def __init__(self, hear: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._hear = hear
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import Dynamo, which takes a second
 
     @never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _thread.listener is None:
-            return op(*args, **kwargs or {})
-        return unheard(_thread.listener.torch_op, op, args, kwargs or {})
+        return self._hear(op, args, kwargs or {})
+
+
+def _to_listener(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if _thread.listener is None:
+        return op(*args, **kwargs)
+    return unheard(_thread.listener.torch_op, op, args, kwargs)
 
 
 def _install() -> None:

@@ -103,7 +103,7 @@ def specialize(
     except TypeError:  # an option such as `extern_libs` is a dict
         return None
     if found is None:
-        if function.is_gluon() or function.fn.__code__.co_flags & inspect.CO_VARARGS:
+        if not is_plain_function(function):
             return None
         debug = options.get("debug", function.debug) or triton.knobs.runtime.debug
         given = {**kwargs, "debug": debug}
@@ -111,6 +111,17 @@ def specialize(
         found = Specialization(ASTSource(function, *source), target, vars(parsed), adaptive=True)
         known[key] = found
     return found, arguments
+
+
+def is_plain_function(function: Any) -> bool:
+    """Whether it is in the Triton language, with a fixed list of parameters."""
+    if not isinstance(function, JITFunction) or function.is_gluon():
+        return False
+    return not function.fn.__code__.co_flags & inspect.CO_VARARGS
+
+
+def all_options(target: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    return vars(make_backend(target).parse_options(dict(options)))
 
 
 def state_of(function: JITFunction) -> object:
@@ -131,6 +142,6 @@ def specialization_of(compiled: Any) -> Specialization | None:
         return None
     if "tilewright_specialization" not in vars(compiled):
         target = compiled.metadata.target
-        options = vars(make_backend(target).parse_options(options_of(compiled)))
+        options = all_options(target, options_of(compiled))
         compiled.tilewright_specialization = Specialization(source, target, options, adaptive=False)
     return compiled.tilewright_specialization

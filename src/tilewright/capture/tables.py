@@ -1,13 +1,11 @@
-"""Puts tables of numbers and addresses on the GPU, and compares many tensors quickly."""
+"""Puts tables of numbers and addresses on the GPU."""
 
 import contextlib
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from tilewright.capture import virtual_gpu
 from tilewright.capture.launch import Pointer
@@ -66,26 +64,3 @@ def _beside_a_capture() -> Iterator[None]:
 def describe(table: torch.Tensor, entries: Iterable[tuple[int, Pointer]]) -> None:
     """Says which tensor each address in an int64 table stands for, for those who inspect it."""
     table.tilewright_entries = tuple(entries)
-
-
-class Lookalikes:
-    """Tells whether tensors have the types, devices, shapes and strides of some earlier ones."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        sizes: list[Any] = [[*tensor.shape] for tensor in tensors]
-        strides: list[Any] = [[*tensor.stride()] for tensor in tensors]
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        # Torch's own check is several times faster, but refuses a tensor that comes twice.
-        self._guards = guards if guards.check(*tensors) else None
-        self._outlines = None if self._guards else list(map(_outline, tensors))
-
-    def match(self, values: Sequence[Any]) -> bool:
-        if self._guards:
-            return self._guards.check(*values)
-        return list(map(_outline, values)) == self._outlines
-
-
-def _outline(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return type(value), value.dtype, value.device, value.shape, value.stride()
-    return None

@@ -44,7 +44,7 @@ _owner_tables: collections.OrderedDict[Hashable, torch.Tensor] = collections.Ord
 
 
 def _kernel_for(group: Group, wanted: set[Form], device: int) -> tuple[_Kernel, dict[Form, int]]:
-    options = dict(group.options) | ({"num_stages": group.num_stages} if group.num_stages else {})
+    options = group.launch_options
     with _lock:
         known = _kernels[tables.compilation_key(device), *options.items()]
         for kernel in reversed(known):

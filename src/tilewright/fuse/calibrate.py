@@ -74,7 +74,7 @@ def _sample(kind: Kind | None, random: np.random.Generator, turn: int) -> Any:
 
 
 def _on_device(kind: Kind | None, sample: Any, device: int) -> Any:
-    return sample.to(device) if kind and kind.form in ("lanes", "one") else sample
+    return sample.to(device) if device >= 0 and kind and kind.form in ("lanes", "one") else sample
 
 
 def _candidates(rule: Rule, kinds: Kinds) -> Iterator[str]:

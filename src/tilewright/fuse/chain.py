@@ -2,7 +2,8 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from tilewright.capture.launch import Pointer as View
 from tilewright.fuse.body import Body
 from tilewright.fuse.effects import effects_of
 from tilewright.fuse.formulas import OPERANDS, evaluate
-from tilewright.fuse.work import Call, Memory, Step, word_of
+from tilewright.fuse.order import Order
+from tilewright.fuse.work import Call, Memory, Step, Work, word_of
 from tilewright.ir.build import Builder, function
 from tilewright.ir.location import Frame
 from tilewright.ir.nodes import Module, Value
@@ -48,11 +50,40 @@ class _Slot(NamedTuple):
     passed: bool = True  # False for a temporary that never leaves the registers
 
 
-def call_of(
-    steps: Sequence[Step],
-    is_needed: Callable[[Step], bool],
-    view_of: Callable[[str, Memory], View] | None,
-) -> Call | None:
+class Chain(NamedTuple):
+    """The body's parameters are the number of elements, and then `operands`."""
+
+    name: str
+    body: Body
+    operands: list[Memory | float]
+
+
+def levels_of(
+    work: Sequence[Work],
+    order: Order,
+    dropped: Container[int],
+    as_work: Callable[[Chain, Step], Work],
+) -> list[list[Work]]:
+    """The work of each level, with a chain as one piece. Nothing else holds what is `dropped`."""
+    levels: list[list[Work]] = [[] for _ in range(max(order.levels) + 1)]
+    chains: dict[tuple[int, int], list[Step]] = defaultdict(list)
+    for piece, level, number in zip(work, order.levels, order.chains, strict=True):
+        if isinstance(piece, Step):
+            chains[level, number].append(piece)
+        else:
+            levels[level].append(piece)
+    awaited = {id(work[index]) for index in order.awaited}
+
+    def is_needed(step: Step) -> bool:
+        return id(step) in awaited or step.out.storage not in dropped
+
+    for (level, _), steps in chains.items():
+        if chain := chain_of(steps, is_needed):
+            levels[level].append(as_work(chain, steps[0]))
+    return levels
+
+
+def chain_of(steps: Sequence[Step], is_needed: Callable[[Step], bool]) -> Chain | None:
     """`is_needed` says whether anything will see a step's result. None if nothing sees any."""
     count = steps[0].out.elements
     numbers: dict[tuple[int, torch.dtype, int], int] = {}
@@ -78,23 +109,31 @@ def call_of(
     if not stored:
         return None
 
-    slots, words, views, hints = [], [count], {}, int(count % 16 == 0)
-    for number, value in enumerate(values):
+    slots = tuple(
+        _Slot(value.dtype, value.elements != count, n in stored, n in loaded or n in stored)
+        if isinstance(value, Memory)
+        else _Slot()
+        for n, value in enumerate(values)
+    )
+    passed = [value for value, slot in zip(values, slots, strict=True) if slot.passed]
+    name = "pointwise " + ", ".join(step.name for step in steps)
+    return Chain(name, _body(tuple(lines), slots), passed)
+
+
+def call_of(chain: Chain, first: Step, view_of: Callable[[str, Memory], View] | None) -> Call:
+    count = first.out.elements
+    words, views, hints = [count], {}, int(count % 16 == 0)
+    for at, value in enumerate(chain.operands, 1):
         if not isinstance(value, Memory):
-            slots.append(_Slot())
             words.append(word_of("fp64", value))
             continue
-        passed = number in loaded or number in stored
-        slots.append(_Slot(value.dtype, value.elements != count, number in stored, passed))
-        if passed:
-            hints |= (value.address % 16 == 0) << len(words)
-            if view_of:
-                views[len(words)] = view_of(f"operand {number}", value)
-            words.append(value.address)
-    body = _body(tuple(lines), tuple(slots))
-    name = "pointwise " + ", ".join(step.name for step in steps)
+        hints |= (value.address % 16 == 0) << at
+        if view_of:
+            views[at] = view_of(f"operand {at - 1}", value)
+        words.append(value.address)
     grid = -(-count // BLOCK), 1, 1
-    return Call(name, steps[0].caller, (), body, hints & body.hintable, grid, words, views)
+    hints &= chain.body.hintable
+    return Call(chain.name, first.caller, (), chain.body, hints, grid, words, views)
 
 
 @functools.lru_cache(maxsize=1024)

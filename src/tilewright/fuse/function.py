@@ -5,9 +5,11 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from tilewright.capture import deferral
+from tilewright.capture import deferral, symbolic
+from tilewright.capture.symbolic.recorder import current
 from tilewright.errors import UsageError
 from tilewright.fuse.explain import Fusion
+from tilewright.fuse.exported import rewrite
 from tilewright.fuse.window import Window
 
 P = ParamSpec("P")
@@ -26,6 +28,11 @@ class Fused(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if deferral.listener() is not None:  # its work joins that of the enclosing function
             return self._function(*args, **kwargs)
+        if symbolic.active():
+            result, fusion = rewrite.fused(lambda: self._function(*args, **kwargs))
+            if current().on_example:  # an export also tries other sizes
+                self._latest = fusion
+            return result
         window = Window()
         try:
             with deferral.deferring(window):

@@ -3,16 +3,18 @@
 import collections
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
-from tilewright.capture import deferral
+from tilewright.capture import deferral, symbolic
 from tilewright.capture.launcher import caller
 from tilewright.errors import UsageError
 from tilewright.fuse.explain import Fusion
+from tilewright.fuse.exported import rewrite
 from tilewright.fuse.repeat import Columns, Repeat, items_of, repeat_of
 from tilewright.fuse.window import Window
 
@@ -46,6 +48,8 @@ def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
         raise UsageError(f"{caller()}: `{min(twice)}` is given both by position and by name")
     columns = {name: deferral.as_scalar(value) for name, value in (named | kwargs).items()}
     count = _count({"grids": grids, **columns})
+    if symbolic.active():
+        return rewrite.fused(lambda: _launch_each(kernel, grids, len(args), columns, count))[1]
     key = id(kernel), count, *columns
     enclosing = deferral.listener()
     for repeat in _thread.repeats.get(key, ()) if enclosing is None else ():
@@ -54,12 +58,12 @@ def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
 
     with torch.cuda.device(_device(columns)):
         if isinstance(enclosing, Window):
-            _launch_each(kernel, grids, len(args), columns, count, enclosing)
+            _launch_each(kernel, grids, len(args), columns, count)
             return Fusion()
         window = Window()
         window.batches = []
         with deferral.deferring(window):
-            _launch_each(kernel, grids, len(args), columns, count, window)
+            _launch_each(kernel, grids, len(args), columns, count)
         window.settle("the last item")
         if made := repeat_of(kernel, grids, columns, count, window):
             if len(_thread.repeats) >= _KEYS:
@@ -69,9 +73,8 @@ def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
     return window.fusion
 
 
-def _launch_each(
-    kernel: Any, grids: Any, positional: int, columns: Columns, count: int, window: Window
-) -> None:
+def _launch_each(kernel: Any, grids: Any, positional: int, columns: Columns, count: int) -> None:
+    window: Any = deferral.listener() or SimpleNamespace()
     names = list(columns)[positional:]
     for item, (grid, *values) in enumerate(items_of(grids, columns, count)):
         window.item = item

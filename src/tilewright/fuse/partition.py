@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.fuse.body import Body, Options
 from tilewright.hardware import Gpu
@@ -18,6 +19,10 @@ class Group:
     options: Options
     num_stages: int | None
     apart: str | None  # why it is not part of the first group
+
+    @property
+    def launch_options(self) -> dict[str, Any]:
+        return dict(self.options) | ({"num_stages": self.num_stages} if self.num_stages else {})
 
 
 @functools.lru_cache(maxsize=1024)

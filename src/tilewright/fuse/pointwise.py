@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.capture.layouts import PLAIN
 from tilewright.capture.schemas import schema_of
 from tilewright.fuse.calibrate import Kind, Kinds, Match, calibrate
 from tilewright.fuse.chain import BLOCK, ELEMENT_TYPES
 from tilewright.fuse.formulas import OPERANDS, RULES, Rule, operands_of
 from tilewright.fuse.work import MAX_PROGRAMS
 
-PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBER = Kind("number")
 # Arguments that are no operands, and the values with which an op can be fused.
 _SETTINGS = {
@@ -63,15 +63,20 @@ def _shape_of(op: Any) -> _Shape | None:
     )
 
 
-def recognise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Recognised | str | None:
-    """None if the op is not of this kind, and the reason if it is but cannot be fused."""
+def recognise(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int
+) -> Recognised | str | None:
+    """None if the op is not of this kind, and the reason if it is but cannot be fused.
+
+    The `device` is -1 where an export with no GPU lets the CPU stand in for one.
+    """
     shape = _shape_of(op)
     if shape is None:
         return None
     given = dict(zip(shape.arguments, args, strict=False), **kwargs)
     first = given[shape.operands[0]]
     like = first[0] if isinstance(first, list | tuple) and first else first
-    if not isinstance(like, Tensor) or not like.is_cuda or torch.version.hip:
+    if not isinstance(like, Tensor) or like.get_device() != device or torch.version.hip:
         return None
     for name, value in given.items():
         allowed = (like.device,) if name == "device" else _SETTINGS.get(name)
@@ -90,7 +95,6 @@ def recognise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Recognise
     rows = list(
         zip(*(c if isinstance(c, list | tuple) else [c] * count for c in columns), strict=True)
     )
-    device = torch.cuda.current_device()
     kinds: list[Any] = [_kinds(row, device) for row in rows]
     if None in kinds:
         return "its operands are not dense tensors of one shape, all floats of at most 32 bits"
@@ -122,7 +126,7 @@ def _calibrated(
     # The kinds are tried together, since torch rounds otherwise if a list is not uniform.
     distinct = tuple(dict.fromkeys(kinds))
     if (key, distinct) not in _matches:
-        if torch.cuda.is_current_stream_capturing():
+        if device >= 0 and torch.cuda.is_current_stream_capturing():
             return None
         found = calibrate(rule, distinct, run, device)
         fits = found and all(match.dtype in ELEMENT_TYPES for match in found)
@@ -138,7 +142,7 @@ def _kinds(row: Sequence[Any], device: int) -> Kinds | None:
     for value in row[1:]:
         if value is None or type(value) in (int, float, bool):
             kinds.append(None if value is None else _NUMBER)
-        elif type(value) in PLAIN and value.is_cpu and not value.dim() and not value.is_complex():
+        elif device >= 0 and _is_cpu_scalar(value):
             kinds.append(Kind("cpu", value.dtype if value.is_floating_point() else torch.float64))
         elif not _is_plain(value, device):
             return None
@@ -149,6 +153,10 @@ def _kinds(row: Sequence[Any], device: int) -> Kinds | None:
         else:
             return None
     return tuple(kinds)
+
+
+def _is_cpu_scalar(value: Any) -> bool:
+    return type(value) in PLAIN and value.is_cpu and not value.dim() and not value.is_complex()
 
 
 def _is_plain(value: Any, device: int) -> bool:
@@ -182,7 +190,7 @@ def _operands(row: Sequence[Any], rule: Rule, formula: str) -> list[Any]:
         value = row[at] if at < len(row) else None
         if name not in used:
             operands.append(None)
-        elif isinstance(value, Tensor) and value.is_cuda:
+        elif isinstance(value, Tensor) and value.device == row[0].device:
             operands.append(value)
         else:
             operands.append(float(rule.defaults[name] if value is None else value))

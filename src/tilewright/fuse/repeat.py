@@ -1,20 +1,18 @@
 """Makes the launches of a `foreach` again, with new addresses and scalars, a column at a time.
 
-Taking an item apart costs the host some microseconds. This costs a tenth of one for each tensor,
-and applies whenever the items would be given the same forms, grids and spans as before.
+Taking an item apart costs the host some microseconds. This costs far less, and applies whenever the
+items would be given the same forms, grids and spans as before.
 """
 
 import copy
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import triton
-from torch import Tensor
 
 from tilewright.capture import tables
 from tilewright.capture.arguments import pointer_to
@@ -22,13 +20,12 @@ from tilewright.capture.deferral import Grid, full_grid
 from tilewright.capture.launch import Pointer
 from tilewright.capture.specialization import state_of
 from tilewright.fuse.batch import Batch
+from tilewright.fuse.columns import Column, Floats, Integers, Tensors, column_of
 from tilewright.fuse.order import contested
 from tilewright.fuse.window import Window
-from tilewright.fuse.work import Call, extent_bytes
+from tilewright.fuse.work import Call
 
 Columns = Mapping[str, Any]  # a list of each item's value, or the value that they share
-
-_INT32 = np.iinfo(np.int32)
 
 
 def items_of(grids: Any, columns: Columns, count: int) -> Iterator[tuple[Any, ...]]:
@@ -44,114 +41,84 @@ def _listed(column: Any) -> list[Any]:
     return column if isinstance(column, list) else [column]
 
 
-class _Constants:
-    """A column that must stay as it is."""
-
-    def __init__(self, values: list[Any]) -> None:
-        self._values, self._types = list(values), list(map(type, values))
-
-    def update(self, values: list[Any]) -> bool:
-        return list(map(type, values)) == self._types and values == self._values
-
-
-class _Floats:
-    def __init__(self, values: list[Any]) -> None:
-        self.update(values)
-
-    def update(self, values: list[Any]) -> bool:
-        if set(map(type, values)) != {float}:
-            return False
-        with np.errstate(over="ignore"):
-            self.words = np.array(values, np.float32).view(np.int32)
-        return True
-
-
-class _Integers:
-    """They may change as far as Triton would not compile anew."""
-
-    def __init__(self, values: list[Any]) -> None:
-        self._values, self.words = list(values), np.array(values, np.int64)
-
-    def update(self, values: list[Any]) -> bool:
-        if set(map(type, values)) != {int}:
-            return False
-        if values != self._values:
-            if not _fit_int32(values):
-                return False
-            old, new = self.words, np.array(values, np.int64)
-            if ((old == 1) != (new == 1)).any() or ((old % 16 == 0) != (new % 16 == 0)).any():
-                return False
-            self._values, self.words = list(values), new
-        return True
-
-
-def _fit_int32(values: list[int]) -> bool:
-    return _INT32.min <= min(values) and max(values) <= _INT32.max
-
-
-class _Tensors:
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._like = tables.Lookalikes(tensors)
-        self._addresses = list(map(Tensor.data_ptr, tensors))
-        self.words = np.array(self._addresses, np.int64)
-        self._aligned = self.words % 16 == 0
-        self.extents = np.array(list(map(extent_bytes, tensors)), np.int64)
-
-    def update(self, tensors: list[Any]) -> bool:
-        if not self._like.match(tensors):
-            return False
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
-            words = np.array(addresses, np.int64)
-            if ((words % 16 == 0) != self._aligned).any():
-                return False
-            self._addresses, self.words = addresses, words
-        return True
-
-
-def _column(values: list[Any], parameter: Any) -> Any:
-    """What follows a column from call to call. None if nothing can."""
-    types = set(map(type, values))
-    if all(issubclass(each, Tensor) for each in types):
-        return _Tensors(values) if all(tensor.is_cuda for tensor in values) else None
-    if parameter is not None and not parameter.is_constexpr and not parameter.annotation:
-        if types == {float}:
-            return _Floats(values)
-        if types == {int} and _fit_int32(values):
-            return _Integers(values)
-    plain = (int, float, str, type(None), triton.language.dtype, triton.JITFunction)
-    return _Constants(values) if all(issubclass(each, plain) for each in types) else None
-
-
-@dataclass(frozen=True)
+@dataclass
 class _Place:
     """Where a column's words stand in the table of one batch."""
 
     name: str
+    column: Floats | Integers | Tensors
     positions: np.ndarray
     items: np.ndarray  # the item of each position
     writes: np.ndarray  # whether the kernel writes through it
+    filled_from: np.ndarray | None = None
+
+    def of_items(self, values: np.ndarray) -> np.ndarray:
+        """A shared column has one value, which stands for each item's."""
+        return values.take(self.items, mode="clip")
 
 
-def _places(batch: Batch, calls: Sequence[Call]) -> list[_Place]:
+def _places(batch: Batch, calls: Sequence[Call], columns: Mapping[str, Column]) -> list[_Place]:
     found: dict[str, list[tuple[int, int | None, bool]]] = defaultdict(list)
     for row, call in enumerate(calls):
         for at, parameter in enumerate(call.parameters):
             writes = at in call.body.effects.writes
             found[parameter.name].append((batch.position(row, at), call.item, writes))
-    return [_Place(name, *np.array(triples).T.copy()) for name, triples in found.items()]
+    return [
+        _Place(name, column, *np.array(triples).T.copy())
+        for name, triples in found.items()
+        if isinstance(column := columns.get(name), Floats | Integers | Tensors)
+    ]
 
 
-def _of_items(words: np.ndarray, items: np.ndarray) -> np.ndarray:
-    """A shared column has one word, which stands for each item's."""
-    return words.take(items, mode="clip")
+class _Independence:
+    """Whether the items are independent at their columns' present addresses."""
+
+    def __init__(self, places: Sequence[_Place]) -> None:
+        tensors = [(p, p.column) for p in places if isinstance(p.column, Tensors)]
+        self._places = [place for place, _ in tensors]
+        self._extents = [place.of_items(column.extents) for place, column in tensors]
+        self._is_written = [bool(place.writes.any()) for place in self._places]
+        self._cleared: list[np.ndarray | None] = [None] * len(tensors)  # addresses with no conflict
+        # Where the written spans began then, in order, and how far those before each reached.
+        self._starts = self._reaches = np.zeros(0, np.int64)
+
+    def holds(self) -> bool:
+        for at, place in enumerate(self._places):
+            if place.column.words is not self._cleared[at] and not self._only_reads_elsewhere(at):
+                return self._holds_for_all()
+        return True
+
+    def _only_reads_elsewhere(self, at: int) -> bool:
+        """The usual change, fresh gradients, needs no sorting."""
+        place = self._places[at]
+        if self._is_written[at] or self._cleared[at] is None:
+            return False
+        begins = place.of_items(place.column.words)
+        earlier = self._starts.searchsorted(begins + self._extents[at])
+        if (self._reaches[earlier] > begins).any():
+            return False
+        self._cleared[at] = place.column.words
+        return True
+
+    def _holds_for_all(self) -> bool:
+        places = self._places
+        begins = np.concatenate([place.of_items(place.column.words) for place in places])
+        ends = begins + np.concatenate(self._extents)
+        writes = np.concatenate([place.writes for place in places]) > 0
+        if len(contested(begins, ends, writes, np.concatenate([p.items for p in places]))):
+            return False
+        self._cleared = [place.column.words for place in places]
+        order = begins[writes].argsort()
+        self._starts = begins[writes][order]
+        self._reaches = np.maximum.accumulate(np.append(0, ends[writes][order]))
+        return True
 
 
 class Repeat:
     def __init__(
         self,
         kernel: Any,
-        followers: Columns,
+        followers: Mapping[str, Column],
         grids: Any,
         columns: Columns,
         count: int,
@@ -165,29 +132,8 @@ class Repeat:
         self._grids = self._evaluated(grids, columns)
         fixed = all(type(grid) in (tuple, int) for grid in _listed(grids))
         self._given_grids = copy.copy(grids) if fixed else None
-        self._batches = [
-            (
-                batch,
-                [
-                    place
-                    for place in _places(batch, calls)
-                    if place.name in followers and not isinstance(followers[place.name], _Constants)
-                ],
-            )
-            for batch, calls in window.batches or ()
-        ]
-        self._spans = [
-            (followers[place.name], place)
-            for _, places in self._batches
-            for place in places
-            if isinstance(followers[place.name], _Tensors)
-        ]
-        self._extents = self._each_span(
-            lambda column, place: _of_items(column.extents, place.items)
-        )
-        self._owners = self._each_span(lambda _, place: place.items)
-        self._writes = self._each_span(lambda _, place: place.writes > 0)
-        self._cleared: list[np.ndarray] | None = None  # the latest addresses with no conflict
+        self._batches = [(b, _places(b, calls, followers)) for b, calls in window.batches or ()]
+        self.independence = _Independence([p for _, places in self._batches for p in places])
 
     def launch(self, grids: Any, columns: Columns) -> bool:
         """False, with nothing launched, if the items are not like those of before."""
@@ -200,14 +146,14 @@ class Repeat:
         same_grids = self._given_grids is not None and grids == self._given_grids
         if not (same_grids or self._evaluated(grids, columns) == self._grids):
             return False
-        if not self.independent():
+        if not self.independence.holds():
             return False
         for batch, places in self._batches:
             for place in places:
-                batch.rows[place.positions] = _of_items(
-                    self._followers[place.name].words, place.items
-                )
-            batch.launch(self._views(places, columns))
+                if place.filled_from is not place.column.words:
+                    place.filled_from = place.column.words
+                    batch.rows[place.positions] = place.of_items(place.column.words)
+            batch.launch(_views(places, columns))
         return True
 
     def _current_state(self) -> object:
@@ -223,27 +169,14 @@ class Repeat:
             for grid, *row in items_of(grids, columns, self._count)
         ]
 
-    def _each_span(self, values: Callable[[_Tensors, _Place], np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.int64), *(values(*span) for span in self._spans)])
 
-    def independent(self) -> bool:
-        addresses = [column.words for column, _ in self._spans]
-        if self._cleared is None or not all(map(operator.is_, addresses, self._cleared)):
-            begins = self._each_span(lambda column, place: _of_items(column.words, place.items))
-            if len(contested(begins, begins + self._extents, self._writes, self._owners)):
-                return False
-            self._cleared = addresses
-        return True
-
-    def _views(self, places: Sequence[_Place], columns: Columns) -> Iterator[tuple[int, Pointer]]:
-        for place in places:
-            column = columns[place.name]
-            if isinstance(self._followers[place.name], _Tensors):
-                for position, item in zip(
-                    place.positions.tolist(), place.items.tolist(), strict=True
-                ):
-                    tensor = column[item] if isinstance(column, list) else column
-                    yield position, pointer_to(f"{place.name}[{item}]", tensor)
+def _views(places: Sequence[_Place], columns: Columns) -> Iterator[tuple[int, Pointer]]:
+    for place in places:
+        if isinstance(place.column, Tensors):
+            given = columns[place.name]
+            for position, item in zip(place.positions.tolist(), place.items.tolist(), strict=True):
+                tensor = given[item] if isinstance(given, list) else given
+                yield position, pointer_to(f"{place.name}[{item}]", tensor)
 
 
 def repeat_of(
@@ -256,9 +189,11 @@ def repeat_of(
         return None
     declared = {parameter.name: parameter for parameter in kernel.params}
     followers = {
-        name: _column(_listed(value), declared.get(name)) for name, value in columns.items()
+        name: follower
+        for name, value in columns.items()
+        if (follower := column_of(_listed(value), declared.get(name)))
     }
-    if None in followers.values():
+    if len(followers) < len(columns):
         return None
     repeat = Repeat(kernel, followers, grids, columns, count, window)
-    return repeat if repeat.independent() else None
+    return repeat if repeat.independence.holds() else None

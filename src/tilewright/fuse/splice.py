@@ -1,12 +1,13 @@
 """Joins bodies into one kernel, whose programs find their work in two tables.
 
 `owners[program]` is a row of `rows`. A row holds the form of a body to run, the row's first
-program, its grid, and then a word for each of the body's parameters.
+program, its grid, and then a word for each of the body's parameters. An exported launch, whose
+grids are known only when it is called, has no `owners`: its programs search the rows.
 """
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.fuse.body import Body, Hints
 from tilewright.ir.build import Builder, function, rewritten, with_attrs
@@ -26,7 +27,8 @@ def row_words(forms: Sequence[Form]) -> int:
     return HEADER_WORDS + max(len(_parameters(body)) for body, _ in forms)
 
 
-def splice(forms: Sequence[Form]) -> Module:
+def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
+    """With `searched_rows`, the kernel takes only `rows`, and there are that many."""
     bodies = list(dict.fromkeys(body for body, _ in forms))
     names = list(dict.fromkeys(body.name for body in bodies))
     name = "_".join(["fused", *names] if names[1:] else names)
@@ -34,14 +36,21 @@ def splice(forms: Sequence[Form]) -> Module:
 
     code = Builder()
     program = code.value("tt.get_program_id", (), I32, {"axis": "0 : i32"})
-    index = code.value("arith.extsi", [code.load(owners, program)], I64)
-    start = code.value("arith.muli", [index, code.integer(row_words(forms), I64)])
-    row = code.value("tt.addptr", [rows, start])
+    args: tuple[Value, ...] = (rows,) if searched_rows else (owners, rows)
+
+    def row_at(index: Value) -> Value:
+        wide = code.value("arith.extsi", [index], I64)
+        start = code.value("arith.muli", [wide, code.integer(row_words(forms), I64)])
+        return code.value("tt.addptr", [rows, start])
+
+    if searched_rows:
+        row = row_at(_search(code, row_at, searched_rows, program))
+    else:
+        row = row_at(code.load(owners, program))
     form, first, *grid = (_word(code, row, at, I32) for at in range(HEADER_WORDS))
     place = [*_coordinates(code, code.value("arith.subi", [program, first]), grid), *grid]
 
     # Branches between blocks, since Triton inlines no body that returns early into an `scf.if`.
-    args: tuple[Value, ...] = owners, rows
     blocks, label = [], "^entry"
     for number, (body, hints) in enumerate(forms):
         if number < len(forms) - 1:
@@ -64,6 +73,17 @@ def splice(forms: Sequence[Form]) -> Module:
     for number, body in enumerate(bodies):
         functions += (_given_its_place(f, number) for f in body.module.functions.values())
     return Module({f.attrs["sym_name"]: f for f in functions})
+
+
+def _search(code: Builder, row_at: Callable[[Value], Value], count: int, program: Value) -> Value:
+    """The last row that starts no later than `program`, which is never one with an empty grid."""
+    found = code.integer(0, I32)
+    for power in reversed(range((count - 1).bit_length())):
+        further = code.value("arith.addi", [found, code.integer(1 << power, I32)])
+        further = code.value("arith.minsi", [further, code.integer(count - 1, I32)])
+        has_begun = code.compare("sle", _word(code, row_at(further), 1, I32), program)
+        found = code.value("arith.select", [has_begun, further, found], I32)
+    return found
 
 
 def _parameters(body: Body) -> Sequence[Value]:

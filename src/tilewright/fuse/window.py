@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,16 +16,17 @@ from tilewright.capture.claim import Claim
 from tilewright.capture.deferral import Grid, Run, current_stream
 from tilewright.capture.launch import Pointer
 from tilewright.capture.launcher import caller
+from tilewright.capture.layouts import PLAIN
 from tilewright.capture.schemas import schema_of
 from tilewright.capture.specialization import Specialization
-from tilewright.fuse import chain
 from tilewright.fuse.batch import Batch
 from tilewright.fuse.calls import work_of
+from tilewright.fuse.chain import call_of, levels_of
 from tilewright.fuse.explain import Fusion, Made, conflict_text, made_of, op_text
 from tilewright.fuse.formulas import operands_of
 from tilewright.fuse.order import Order, Span, order_of
 from tilewright.fuse.partition import partition
-from tilewright.fuse.pointwise import PLAIN, Recognised, recognise
+from tilewright.fuse.pointwise import Recognised, recognise
 from tilewright.fuse.work import MAX_PROGRAMS, Call, Memory, Solitary, Step, Work, extent_bytes
 from tilewright.hardware import Gpu, gpu_from_properties
 
@@ -74,7 +74,8 @@ class Window:
         self._made.append(made_of([Work(name, place, ())], [f"is not fused: {piece}"]))
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        found = None if tables.obstacle() else recognise(op, args, kwargs)
+        device = torch.cuda.current_device()
+        found = None if tables.obstacle() else recognise(op, args, kwargs, device)
         if isinstance(found, Recognised):
             results = self._put_off(found)
             if results is not None:
@@ -185,25 +186,9 @@ class Window:
         return torch.cuda.stream(self._stream)
 
     def _levels(self, order: Order) -> list[list[Work]]:
-        """The work of each level, with each chain of pointwise ops as a call."""
-        levels: list[list[Work]] = [[] for _ in range(max(order.levels) + 1)]
-        chains: dict[tuple[int, int], list[Step]] = defaultdict(list)
-        for piece, level, number in zip(self.work, order.levels, order.chains, strict=True):
-            if isinstance(piece, Step):
-                chains[level, number].append(piece)
-            else:
-                levels[level].append(piece)
-        awaited = {id(self.work[index]) for index in order.awaited}
         dropped = {key for key in self._temporaries if self._storages[key].is_last()}
-
-        def is_needed(step: Step) -> bool:
-            return id(step) in awaited or step.out.storage not in dropped
-
         view_of = self._view_of if tables.launches_are_inspected() else None
-        for (level, _), steps in chains.items():
-            if call := chain.call_of(steps, is_needed, view_of):
-                levels[level].append(call)
-        return levels
+        return levels_of(self.work, order, dropped, functools.partial(call_of, view_of=view_of))
 
     def _view_of(self, name: str, memory: Memory) -> Pointer:
         storage, dtype = self._storages[memory.storage].storage, memory.dtype

@@ -1,0 +1,126 @@
+"""Finds the pointwise ops behind a callback, by running it on a few real elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.capture.symbolic import expr, revisiting, views
+from tilewright.capture.symbolic.expr import Value, apply
+from tilewright.capture.symbolic.numbers import as_float
+from tilewright.capture.symbolic.program import Callback, View
+from tilewright.capture.symbolic.recorder import current
+from tilewright.fuse.chain import BLOCK, Chain
+from tilewright.fuse.exported.pieces import Piece, Row, Touch
+from tilewright.fuse.formulas import operands_of
+from tilewright.fuse.pointwise import Recognised, recognise
+from tilewright.fuse.work import Memory, Step
+
+_SAMPLE_LANES = 3
+_MARK = 7_654_321  # a dynamic scalar is passed as a number near this, and recognised by it
+
+
+class _NotPointwiseError(Exception):
+    pass
+
+
+def pointwise_pieces(callback: Callback) -> list[Piece] | None:
+    """None unless all that the callback does can be fused."""
+    recorder = current()
+    on_host = any(isinstance(value, View) and value.buffer.on_host for value in callback.values)
+    if on_host or not callback.pure or recorder.setting.gpu.vendor == "amd":
+        return None
+    given = callback.values[: len(callback.values) - callback.results]
+    heard: list[tuple[Recognised, Sequence[torch.Tensor]]] = []
+    with revisiting.with_real_tensors() as index:
+        device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+        def hear(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            found = recognise(op, args, kwargs, index)
+            if not isinstance(found, Recognised):
+                raise _NotPointwiseError
+            result = op(*args, **kwargs)
+            if found.in_place:
+                heard.append((found, [operands[0] for _, operands in found.items]))
+            else:
+                heard.append((found, result if found.listed else [result]))
+            return result
+
+        samples = [_sample(value, number, device) for number, value in enumerate(given)]
+        try:
+            made = revisiting.rehearse(callback, samples, device, hear)
+        except (_NotPointwiseError, RuntimeError, IndexError, TypeError, ValueError):
+            return None  # an op that minds the shapes fails on the samples
+    known = dict(zip(map(_key, [*samples, *made]), callback.values, strict=True))
+    pieces = [
+        _piece(op.name, match.formula, operands, result, known, callback)
+        for op, results in heard
+        for (match, operands), result in zip(op.items, results, strict=True)
+    ]
+    fused = [piece for piece in pieces if piece]
+    return fused if fused and len(fused) == len(pieces) else None
+
+
+def _sample(value: View | Value, number: int, device: torch.device) -> Any:
+    if isinstance(value, View):
+        return torch.ones([_SAMPLE_LANES] if value.shape else [], dtype=value.dtype, device=device)
+    return (int if expr.kind_of(value) is int else float)(_MARK + number)
+
+
+def _key(sample: Any) -> object:
+    return ("tensor", id(sample)) if isinstance(sample, torch.Tensor) else sample
+
+
+def _piece(
+    name: str,
+    formula: str,
+    operands: Sequence[Any],
+    result: torch.Tensor,
+    known: dict[object, Any],
+    callback: Callback,
+) -> Piece | None:
+    like = known.get(_key(operands[0]))
+    if like is None or (order := views.dense_order(like)) is None:
+        return None
+    if _key(result) not in known:  # a temporary between two ops of one function
+        known[_key(result)] = current().empty(like.shape, result.dtype, order=order)
+    out = known[_key(result)]
+    used = [operands[0] if "a" in operands_of(formula) else None, *operands[1:]]
+    values = [None if each is None else known.get(_key(each), each) for each in used]
+    if any(isinstance(value, torch.Tensor) for value in values):
+        return None
+    inputs = [value for value in values if isinstance(value, View)]
+    lanes = [view for view in (out, *inputs) if view.shape or view is out]
+    if any(_layout(view) != _layout(like) or _overlaps_in_part(view, out) for view in lanes):
+        return None
+    touches = [
+        Touch(view, writes, lanes=_memory(view) if view in lanes else None)
+        for view, writes in (*((view, False) for view in inputs), (out, True))
+    ]
+    held = [_memory(v) if isinstance(v, View) else v if v is None else as_float(v) for v in values]
+    return Piece(Step(name, callback.line, (), formula, held, _memory(out)), touches)
+
+
+def _layout(view: View) -> object:
+    return view.shape, [stride for size, stride in view.dims if size != 1]
+
+
+def _overlaps_in_part(view: View, out: View) -> bool:
+    if view.buffer is not out.buffer or _memory(view) == _memory(out):
+        return False
+    distance = abs(current().hint(expr.sub(view.offset_bytes, out.offset_bytes)))
+    return distance < current().hint(out.numel) * max(view.dtype.itemsize, out.dtype.itemsize)
+
+
+def _memory(view: View) -> Memory:
+    return Memory(view.address, view.dtype, view.numel, id(view.buffer))
+
+
+def row_of(chain: Chain, first: Step) -> Row:
+    count = first.out.elements
+    words = [count, *(v.address if isinstance(v, Memory) else v for v in chain.operands)]
+    hinted = [word for at, word in enumerate(words) if chain.body.hintable >> at & 1]
+    aligned = current().simplify(expr.all_of(expr.divides(16, word) for word in hinted))
+    forms = [(aligned, chain.body.hintable), (True, 0)]
+    grid = apply("floordiv", expr.add(count, BLOCK - 1), BLOCK), 1, 1
+    return Row(chain.name, first.caller, (), chain.body, forms, grid, words)
