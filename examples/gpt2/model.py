@@ -94,7 +94,8 @@ def pretrained(flags):
 def untrained(dtype, **sizes):
     """Seeded random weights, of distilgpt2's shapes unless `sizes` says otherwise."""
     torch.manual_seed(0)
-    return GPT2LMHeadModel(GPT2Config(**{"n_layer": 6, **sizes})).to(dtype).eval()
+    config = GPT2Config(**{"n_layer": 6, "bos_token_id": None, "eos_token_id": None, **sizes})
+    return GPT2LMHeadModel(config).to(dtype).eval()
 
 
 def reference_tokens(original, prompt, new_tokens):

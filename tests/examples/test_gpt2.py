@@ -3,13 +3,12 @@
 import copy
 import importlib
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-import tilewright as tw
+from tests.conftest import ON_GPU
 
 FOLDER = Path(__file__).parents[2] / "examples/gpt2"
 # Large weights, or every step would repeat one token.
@@ -58,3 +57,31 @@ def test_fine_tuning_follows_transformers_with_torchs_adamw(cuda, example, origi
                 [p.grad for p in original.parameters()],
             )
             torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-3)
+
+
+def decoded(program, new_tokens, prompt):
+    printed = subprocess.check_output([program, *map(str, (new_tokens, *prompt))], text=True)
+    return [int(word) for word in printed.splitlines()[0].split()[1:]]
+
+
+def test_the_exported_program_gives_the_same_tokens(cuda, example, original, tmp_path):
+    model, target = example("model"), "cuda" if ON_GPU else "cpu"
+    program = example("ship").ship(model.GPT2(original), target, tmp_path / "gpt2")
+    for prompt in PROMPT[:1], PROMPT:
+        assert decoded(program, 8, prompt) == model.reference_tokens(original, prompt, 8)
+    for refused in [1024, 1, 1], [1, 301]:
+        assert subprocess.run([program, *map(str, refused)], capture_output=True).returncode == 1
+
+
+@pytest.mark.any_triton
+def test_distilgpt2_is_clean_and_gives_the_same_tokens(gpu, cuda, example, tmp_path):
+    model = example("model")
+    try:
+        original, tokenizer = model.pretrained(model.arguments("").parse_args([]))
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    prompt = tokenizer.encode("The hardest part of writing a GPU kernel is")
+    expected = model.reference_tokens(original, prompt, 4)
+    program = example("ship").ship(model.GPT2(original), "cpu", tmp_path / "gpt2")
+    assert decoded(program, 4, prompt) == expected
+    assert model.GPT2(original).cuda().generate(prompt, 4) == expected
