@@ -95,6 +95,10 @@ class StandIn(TorchDispatchMode):
         CompiledKernel._init_handles = init_handles
         torch.cuda.CUDAGraph, torch.cuda.synchronize = Graph, synchronize
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or the first op would import it
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result, name = op(*args, **kwargs or {}), op.overloadpacket.__name__
         works = getattr(result, "is_cuda", False) and not op.is_view and "empty" not in name

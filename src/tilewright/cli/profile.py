@@ -126,12 +126,12 @@ def _report_on_stored(flags: argparse.Namespace, outputs: Sequence[Output]) -> i
         profile = ranks.merge(parts) if len(parts) > 1 else parts[0]
         text = table.profile_text(profile, style, flags.top)
         contents = [files.content(profile, output.kind) for output in outputs]
-    print(text, file=stream)
     for output, content in zip(outputs, contents, strict=True):
         if output.path:
             files.write_text(output.path, content)
         else:
             sys.stdout.write(content)
+    print(text, file=stream)
     return ExitCode.CLEAN
 
 
@@ -154,6 +154,8 @@ class _Run:
         self._finishing = threading.RLock()
         self._code: ExitCode | None = None
         if self._job:
+            if files.Output("perfetto", None) in outputs:
+                raise UsageError("each rank has its own timeline, so --perfetto needs a file")
             if not any(output.kind == "json" and output.path for output in outputs):
                 outputs.append(Output.named("json", _DEFAULT_FOR_RANKS))
             self._job.forget_earlier_run(outputs)
@@ -222,16 +224,19 @@ class _Run:
     def _publish(self, profile: Profile) -> None:
         process.flush_streams()
         shown: Profile | None = profile
-        if self._job:
-            shown = self._job.publish(profile, self._outputs)
-            self._console.announce(table.headline(profile))
-        if shown is None:
-            return
-        self._console.write(
-            table.profile_text(shown, Style.for_stream(self._console.stream), self._top)
-        )
+        try:
+            if self._job:
+                shown = self._job.publish(profile, self._outputs)
+                self._console.announce(table.headline(profile))
+            else:
+                files.write_all(profile, self._outputs)
+        finally:  # a file that cannot be written must not cost the table too
+            if shown:
+                self._show(shown)
+
+    def _show(self, profile: Profile) -> None:
+        style = Style.for_stream(self._console.stream)
+        self._console.write(table.profile_text(profile, style, self._top))
         for output in self._outputs:
             if output.path is None:
-                print(files.content(shown, output.kind), end="", file=self._stdout, flush=True)
-            elif not self._job:
-                files.write(profile, output)
+                print(files.content(profile, output.kind), end="", file=self._stdout, flush=True)

@@ -55,8 +55,7 @@ def profile(
         if job:
             job.publish(result, wanted)
         else:
-            for output in wanted:
-                files.write(result, output)
+            files.write_all(result, wanted)
 
 
 class Profiler:

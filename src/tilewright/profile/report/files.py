@@ -1,7 +1,9 @@
 """The files that a profile can be written as."""
 
+import contextlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,6 +62,14 @@ def content(profile: Profile, kind: str) -> str:
 def write(profile: Profile, output: Output) -> None:
     assert output.path is not None
     write_text(output.path, content(profile, output.kind))
+
+
+def write_all(profile: Profile, outputs: Sequence[Output]) -> None:
+    """Writes those that are files. One that fails does not stop the others."""
+    with contextlib.ExitStack() as stack:
+        for output in outputs:
+            if output.path:
+                stack.callback(write, profile, output)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -11,7 +11,7 @@ from tilewright.profile.report import wording as say
 from tilewright.profile.result import Device, Profile, Row
 
 _WIDTH, _HEIGHT = 1080, 520
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, _WIDTH - 20, 20, _HEIGHT - 50
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, _WIDTH - 170, 20, _HEIGHT - 50
 _MAX_POINTS, _MAX_LABELS, _MAX_ROWS = 300, 14, 2000
 _LETTER, _LINE = 6.6, 15  # the size of a label's letters, near enough to keep labels apart
 
@@ -20,24 +20,24 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 @dataclass(frozen=True)
 class _Axis:
-    """A logarithmic one, between two powers of ten."""
+    """A logarithmic one. `low` and `high` are exponents."""
 
-    low: int
-    high: int
+    low: float
+    high: float
     start: float
     end: float
 
     @classmethod
     def around(cls, values: Sequence[float], start: float, end: float) -> "_Axis":
-        low, high = math.log10(min(values)) - 0.15, math.log10(max(values)) + 0.15
-        return cls(math.floor(low), math.ceil(high), start, end)
+        return cls(math.log10(min(values)) - 0.4, math.log10(max(values)) + 0.4, start, end)
 
     def at(self, value: float) -> float:
         share = (math.log10(value) - self.low) / (self.high - self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
-        powers = range(self.low, self.high + 1, (self.high - self.low) // 14 + 1)
+        first, last = math.ceil(self.low), math.floor(self.high)
+        powers = range(first, last + 1, (last - first) // 12 + 1)
         return [(self.at(10.0**p), f"{10**p:,}" if 0 <= p < 7 else f"{10.0**p:g}") for p in powers]
 
 
@@ -91,8 +91,16 @@ def _line(profile: Profile, name: str, count: int, row: Row, whole_ns: int) -> d
         "title": row.name,
         "bound": row.bound or "none",
         "time_share": round(100 * row.time_ns / whole_ns, 1),
-        "cells": table.cells(profile, count, row),
+        "cells": zip(table.cells(profile, count, row), _sort_keys(profile, row), strict=True),
     }
+
+
+def _sort_keys(profile: Profile, row: Row) -> list[object]:
+    """What each of a row's cells stands for."""
+    times = row.count, row.time_ns, row.time_ns / max(row.count, 1)
+    counts = row.flops, row.bytes, row.distinct_bytes, row.flops_per_s, row.bytes_per_s
+    share = [] if profile.predicted else [row.roofline_share]
+    return [each or 0 for each in (*times, *counts, *share, row.bound)]
 
 
 def _position(row: Row) -> tuple[float, float] | None:
@@ -121,7 +129,7 @@ def _plot(profile: Profile, kernels: Sequence[Row], whole_ns: int) -> dict[str, 
     placed = [(at, row, p) for at, row in enumerate(kernels) if (p := _position(row))][:_MAX_POINTS]
     roofs, slope = _roofs(profile.device, kernels), profile.device.bytes_per_s / 1e12
     highest = max(roofs.values())
-    x = _Axis.around([0.5, 8 * highest / slope, *(p[0] for *_, p in placed)], _LEFT, _RIGHT)
+    x = _Axis.around([0.5, 4 * highest / slope, *(p[0] for *_, p in placed)], _LEFT, _RIGHT)
     y = _Axis.around([highest, slope / 2, *(p[1] for *_, p in placed)], _BOTTOM, _TOP)
     first = max(10.0**x.low, 10.0**y.low / slope)
     ramp = x.at(first), y.at(first * slope), x.at(highest / slope), y.at(highest)
@@ -140,11 +148,11 @@ def _plot(profile: Profile, kernels: Sequence[Row], whole_ns: int) -> dict[str, 
         for at, row, (intensity, tflops) in placed
     ]
     ceilings = [
-        {"x": x.at(max(peak / slope, first)), "y": y.at(peak), "text": f"{name}: {peak:,g} TFLOPS"}
+        {"x": x.at(max(peak / slope, first)), "y": y.at(peak), "text": f"{peak:,g}  {name}"}
         for name, peak in roofs.items()
         if peak > 10.0**y.low
     ]
-    _place_labels(points, ceilings)
+    _place_labels(points, [ramp, *((c["x"], c["y"], _RIGHT, c["y"]) for c in ceilings)])
     return {
         "size": (_WIDTH, _HEIGHT),
         "frame": (_LEFT, _TOP, _RIGHT, _BOTTOM),
@@ -170,20 +178,23 @@ def _tip(profile: Profile, row: Row, intensity: float) -> str:
     )
 
 
-def _place_labels(points: list[dict[str, Any]], ceilings: list[dict[str, Any]]) -> None:
+def _place_labels(points: list[dict[str, Any]], lines: Sequence[Box]) -> None:
     """The slowest kernels get a label, on the first side of their point that has room."""
     taken: list[Box] = [
         (p["x"] - p["radius"], p["y"] - p["radius"], p["x"] + p["radius"], p["y"] + p["radius"])
         for p in points
     ]
-    taken += [(_RIGHT - _LETTER * len(c["text"]), c["y"] - 20, _RIGHT, c["y"]) for c in ceilings]
+    for left, top, right, bottom in lines:
+        steps = int(right - left) // 8 + 1
+        for step in range(steps + 1):
+            x, y = left + (right - left) * step / steps, top + (bottom - top) * step / steps
+            taken.append((x - 1, y - 1, x + 1, y + 1))
     for at, point in enumerate(points):
         width, gap = _LETTER * len(point["name"]), point["radius"] + 4
         beside = (point["x"] + gap, point["x"] - gap - width)
-        corners = [
-            (left, point["y"] + dy - _LINE / 2) for dy in (4, _LINE, -_LINE) for left in beside
-        ]
-        corners.append((point["x"] - width / 2, point["y"] + gap))
+        corners = [(left, point["y"] + dy - _LINE / 2) for dy in (0, 10, -10) for left in beside]
+        corners += [(point["x"] - width / 2, point["y"] + dy) for dy in (-gap - _LINE, gap)]
+        corners += [(left, point["y"] + dy - _LINE / 2) for dy in (18, -18) for left in beside]
         boxes = ((left, top, left + width, top + _LINE) for left, top in corners)
         box = next((b for b in boxes if _fits(b, taken)), None) if at < _MAX_LABELS else None
         point["label"] = box and (round((box[0] + box[2]) / 2, 1), round(box[3] - 4, 1))

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock
-
 from tilewright.errors import UsageError
 from tilewright.profile.report import files, stored
 from tilewright.profile.report import wording as say
@@ -59,6 +57,8 @@ class Job:
         if stored_path is None:
             return None
         stored_path.parent.mkdir(parents=True, exist_ok=True)
+        from filelock import FileLock  # `tilewright doctor` must start without any library
+
         with FileLock(stored_path.with_name(f".{stored_path.name}.lock")):
             files.write(profile, files.Output("json", for_rank(stored_path, self.rank)))
             paths = [for_rank(stored_path, rank) for rank in range(self.size)]
@@ -68,9 +68,7 @@ class Job:
         if any(part.run != self.run for part in parts):
             return None
         merged = merge(parts)
-        for output, _ in named:
-            if output.kind != "perfetto":
-                files.write(merged, output)
+        files.write_all(merged, [output for output in outputs if output.kind != "perfetto"])
         return merged
 
 

@@ -84,7 +84,9 @@ def load(path: str | os.PathLike[str]) -> Profile:
         rows = [*profile.kernels, *(r for s in profile.scopes for r in (s.total, *s.kernels))]
         peaks = profile.device.bytes_per_s, *profile.device.flops_per_s.values()
         sound = all(row.counts in QUALITIES for row in rows) and len(peaks) > 1 and min(peaks) > 0
-        if not sound or not profile.scopes or profile.scopes[0].path:
+        places = {scope.path: place for place, scope in enumerate(profile.scopes)}
+        is_tree = all(places.get(path[:-1], at) < at for path, at in places.items() if path)
+        if not (sound and is_tree and places.get(()) == 0 and len(places) == len(profile.scopes)):
             raise TypeError("its parts do not fit together")
     except KeyError as error:
         raise UsageError(f"{path} is a damaged profile: it lacks {error}") from None

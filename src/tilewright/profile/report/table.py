@@ -78,7 +78,7 @@ def cells(profile: Profile, count: int, row: Row) -> list[str]:
 
 def footnotes(profile: Profile, rows: Sequence[Row]) -> Iterator[str]:
     if rows:
-        yield "~ marks an estimate. GB/s and the roofline use distinct bytes, which always are one."
+        yield "~ marks an estimate. Distinct bytes, which GB/s and the roofline use, are estimated."
     for row in rows:
         name = say.shortened(say.label(row))
         verdict = {"unknown": "not counted", "partial": "partly counted"}.get(

@@ -18,3 +18,16 @@ for (const target of document.querySelectorAll("[data-row]")) {
   for (const name of ["mouseenter", "focus"]) target.addEventListener(name, () => light(target, true));
   for (const name of ["mouseleave", "blur"]) target.addEventListener(name, () => light(target, false));
 }
+
+// A heading sorts the kernels by its column: the largest first, and then the smallest.
+for (const button of document.querySelectorAll("#kernels th button")) {
+  button.addEventListener("click", () => {
+    const heading = button.parentElement, body = document.querySelector("#kernels tbody");
+    const sign = heading.ariaSort === "descending" ? 1 : -1;
+    const key = (row) => row.cells[heading.cellIndex].dataset.key;
+    for (const other of heading.parentElement.cells) other.ariaSort = null;
+    heading.ariaSort = sign < 0 ? "descending" : "ascending";
+    const order = (a, b) => key(a) - key(b) || key(a).localeCompare(key(b));
+    body.append(...[...body.rows].sort((a, b) => sign * order(a, b)));
+  });
+}

@@ -1,0 +1,31 @@
+"""The code for a real GPU, as far as a CPU can run it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.profile.stand_in import HEADERS
+from tilewright.capture import probe
+
+_RECORDS = {"KERNEL": "Kernel", "COPY": "Memcpy", "PEER_COPY": "MemcpyPtoP", "FILL": "Memset"}
+
+
+@pytest.mark.any_triton
+def test_the_probe_agrees_with_the_headers_of_cupti():
+    header = (HEADERS / "cupti_activity.h").read_text()
+    newest = [
+        f"-D{macro}={re.findall(rf'}} (CUpti_Activity{record}[0-9]+);', header)[-1]}"
+        for macro, record in _RECORDS.items()
+    ]
+    includes = [f"-I{HEADERS}", f"-I{Path(probe.__file__).parent / 'native'}"]
+    source = Path(__file__).with_name("abi.cpp")
+    command = ["c++", "-std=c++20", "-w", "-fsyntax-only", *includes, *newest, source]
+    subprocess.run(command, check=True)
+
+
+def test_against_a_stand_in_driver(tmp_path):
+    command = [sys.executable, "-m", "tests.profile.on_stand_in", tmp_path]
+    subprocess.run(command, check=True, timeout=600, cwd=Path(__file__).parents[2])
