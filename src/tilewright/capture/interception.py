@@ -1,17 +1,14 @@
 """The block under which every Triton launch is handed to a function instead of a GPU."""
 
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Iterator
 
 from tilewright.capture.launch import Executor, Tuning
-from tilewright.capture.patching import environment
 from tilewright.capture.scope import Scope, scopes
-from tilewright.errors import SetupError, UnsupportedError
+from tilewright.capture.versions import require_torch, require_triton
+from tilewright.errors import UnsupportedError
 from tilewright.hardware import Gpu
-
-OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 
 _lock = threading.Lock()
 _hooks = contextlib.ExitStack()
@@ -55,27 +52,11 @@ def intercept(
 
 
 def require_support(gpu: Gpu) -> None:
-    """Imports Triton, and raises unless launches for `gpu` can be captured with it."""
+    """Imports Triton and torch, and raises unless launches for `gpu` can be captured."""
     if gpu.vendor != "nvidia":
         raise UnsupportedError(
             f"kernels cannot be checked for {gpu.name}: only NVIDIA targets are supported. "
             "A kernel that is portable can be checked for the default target, h100"
         )
-    supported = "Triton {}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
-    remedy = "pip install 'triton=={}.{}.*'".format(*NEWEST_TRITON)
-    try:
-        # Under TRITON_INTERPRET, Triton would define its own library for the interpreter alone.
-        with environment("TRITON_INTERPRET", None):
-            import triton
-    except ImportError as error:
-        raise SetupError(
-            f"tilewright needs {supported}, which cannot be imported ({error}): {remedy}"
-        ) from None
-    version = tuple(int(number) for number in re.findall(r"\d+", triton.__version__)[:2])
-    if not OLDEST_TRITON <= version <= NEWEST_TRITON:
-        raise SetupError(f"tilewright needs {supported}, but found {triton.__version__}: {remedy}")
-    if not isinstance(triton.language.cdiv, triton.JITFunction):
-        raise SetupError(
-            "Triton was imported with TRITON_INTERPRET=1, so its kernels would run in its "
-            "interpreter, which checks nothing: unset TRITON_INTERPRET"
-        )
+    require_triton()
+    require_torch()

@@ -7,6 +7,7 @@ from typing import TextIO
 
 from tilewright.capture.launch import Launch
 from tilewright.check.finding import Finding
+from tilewright.check.render import takes_escapes
 
 _QUIET_S = 1.0  # a launch that ends sooner shows no progress
 _LOG_EVERY_S = 5.0
@@ -50,7 +51,7 @@ class Console:
                 return
             share = done * 100 // max(total, 1)
             text = f"checking {launch.kernel.name}: {done:,} of {total:,} programs ({share}%)"
-            if self.stream.isatty():
+            if takes_escapes(self.stream):
                 print(f"\r\x1b[K{text}", end="", file=self.stream, flush=True)
                 self._line_is_open = True
             else:

@@ -41,7 +41,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 _OUTPUTS = {
-    "json": "write the report as JSON",
+    "json": "write the report as JSON; `-` is stdout",
     "sarif": "write the report as SARIF 2.1.0",
     "write-baseline": "accept all findings, and list them in FILE for later runs",
 }

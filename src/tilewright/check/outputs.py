@@ -49,13 +49,17 @@ class Outputs:
             text = json.dumps(content, indent=2) + "\n"
             if path is None:
                 for_stdout = text
-                continue
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text)
-            except OSError as error:
-                raise UsageError(f"cannot write {path}: {error.strerror}") from None
+            else:
+                write_text(path, text)
         return for_stdout
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def require_writable(path: Path) -> None:

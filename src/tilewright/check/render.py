@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 _COLORS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "margin": "1;34", "strong": "1"}
 
 
+def takes_escapes(stream: TextIO) -> bool:
+    """Whether the stream is a terminal on which the user wants colour and a moving cursor."""
+    return stream.isatty() and not (os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb")
+
+
 @dataclass(frozen=True)
 class Style:
     """How text looks. Paths under `root` are shown relative to it."""
@@ -25,8 +30,7 @@ class Style:
 
     @classmethod
     def for_stream(cls, stream: TextIO) -> "Style":
-        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        return cls(color=stream.isatty() and not plain)
+        return cls(color=takes_escapes(stream))
 
     def paint(self, role: str, text: str) -> str:
         return f"\x1b[{_COLORS[role]}m{text}\x1b[0m" if self.color else text

@@ -1,25 +1,31 @@
 """The `tilewright` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 import tilewright
-from tilewright.cli import check, export, plan, profile, trace
+from tilewright.cli import check, completion, doctor, export, plan, profile, trace
 from tilewright.cli.exit_code import ExitCode
 from tilewright.errors import TilewrightError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit code."""
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
         prog="tilewright", description="A workbench for Triton GPU kernels.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {tilewright.__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in check, trace, plan, profile, export:
+    root.add_argument("--version", action="version", version=f"%(prog)s {tilewright.__version__}")
+    commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in check, trace, plan, profile, export, doctor:
         command.add_command(commands.add_parser)
-    flags = parser.parse_args(argv)
+    completion.add_command(commands.add_parser, root)
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit code."""
+    flags = parser().parse_args(argv)
     try:
         return int(flags.run(flags))
     except TilewrightError as error:
@@ -27,3 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ExitCode.CANNOT_CHECK.value
     except KeyboardInterrupt:
         return ExitCode.INTERRUPTED.value
+    except BrokenPipeError:  # as in `tilewright view -o - FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would fail too
+        return ExitCode.CANNOT_CHECK.value

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import importlib.machinery
 import inspect
-import json
 import os
 import re
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 
 import tilewright
 from tilewright.cli.exit_code import ExitCode
+from tilewright.cli.result import JsonOutput
 from tilewright.cli.script import failure_text
 from tilewright.errors import TilewrightError, UsageError
 
@@ -71,21 +71,16 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    output = JsonOutput(flags.json)
     try:
-        with contextlib.redirect_stdout(sys.stderr if flags.json == "-" else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if output.takes_stdout else sys.stdout):
             exported = _export(flags)
     except TilewrightError:
         raise
     except (Exception, SystemExit) as error:
         print(failure_text(error, with_our_frames=False), file=sys.stderr)
         return ExitCode.SCRIPT_FAILED.value
-    document = json.dumps({"version": 1, **dataclasses.asdict(exported)}, indent=2, default=str)
-    if flags.json not in (None, "-"):
-        try:
-            Path(flags.json).write_text(document + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"--json: cannot write {flags.json}: {error.strerror}") from None
-    print(document if flags.json == "-" else _summary(exported))
+    output.show({"version": 1, **dataclasses.asdict(exported)}, _summary(exported))
     return ExitCode.CLEAN.value
 
 

@@ -1,17 +1,16 @@
 """`tilewright plan`."""
 
 import argparse
-import json
 from collections.abc import Callable
-from pathlib import Path
 
-from tilewright.errors import UsageError
+from tilewright.cli.result import JsonOutput
 from tilewright.hardware import find_gpu
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.explain import as_json, as_text
 from tilewright.matmul.planner.problem import ACTIVATIONS, SCALES
 from tilewright.matmul.planner.request import problem_of
 
+_SIZES = {"m": "rows of the result", "n": "its columns", "k": "products in each of its sums"}
 _PROBLEM_FLAGS = (
     *("m", "n", "k", "batch", "dtype", "weight_dtype", "out_dtype", "activation"),
     *("max_num_imprecise_acc", "experts", "rows_per_expert", "gather", "scatter"),
@@ -27,15 +26,15 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    for size in "mnk":
-        add(size, type=int, metavar=size.upper())
+    for size, meaning in _SIZES.items():
+        add(size, type=int, metavar=size.upper(), help=meaning)
     add("--target", default="h100", metavar="NAME", help="a GPU or an architecture (h100)")
     add("--dtype", default="bf16", help="fp32, tf32, fp16, bf16 (the default) or fp8")
     add("--weight-dtype", metavar="DTYPE", help="fp8 or mxfp4, under 16-bit activations")
     add("--out-dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp8")
     add("--scales", choices=SCALES, help="one for each operand, or for each row and column")
-    add("--batch", type=int, default=1, metavar="COUNT")
-    add("--activation", choices=ACTIVATIONS)
+    add("--batch", type=int, default=1, metavar="COUNT", help="matmuls of this size at once")
+    add("--activation", choices=ACTIVATIONS, help="applied to the result")
     add(
         "--max-num-imprecise-acc",
         type=int,
@@ -62,15 +61,10 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    output = JsonOutput(flags.json)
     problem = problem_of(**{name: getattr(flags, name) for name in _PROBLEM_FLAGS})
     decision = decide(problem, find_gpu(flags.target), dict(flags.constrain))
-    document = json.dumps(as_json(decision, explain=flags.explain), indent=2)
-    if flags.json not in (None, "-"):
-        try:
-            Path(flags.json).write_text(document + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"--json: cannot write {flags.json}: {error.strerror}") from None
-    print(document if flags.json == "-" else as_text(decision, explain=flags.explain))
+    output.show(as_json(decision, explain=flags.explain), as_text(decision, explain=flags.explain))
     return 0
 
 

@@ -64,7 +64,7 @@ def _add_trace(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="MB",
         help="sample the programs past this size, before compression (default: %(default)s)",
     )
-    add("--json", metavar="FILE", help="write the report of the check as JSON")
+    add("--json", metavar="FILE", help="write the report of the check as JSON; `-` is stdout")
     add_settings(add, _SETTINGS)
     script.add_script_arguments(parser)
     parser.set_defaults(run=_trace)
@@ -79,7 +79,10 @@ def _add_view(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="the trace file")
     parser.add_argument(
-        "-o", "--output", metavar="PAGE", help="- is stdout (default: FILE with the suffix .html)"
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="the page; `-` is stdout (default: the trace file's name, with .html)",
     )
     parser.add_argument("--open", action="store_true", help="also open the page in a browser")
     parser.set_defaults(run=_view)

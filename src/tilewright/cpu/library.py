@@ -34,8 +34,14 @@ def engine() -> ctypes.CDLL:
             "tilewright's native engine is not built. Run `pip install .` in its checkout, "
             "with a C++20 compiler installed (`apt install g++`)."
         )
-    library = ctypes.CDLL(str(path))
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+    try:
+        library = ctypes.CDLL(str(path))
+        for name, (result, arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise SetupError(
+            f"tilewright's native engine does not load ({error}). Build it on this machine: "
+            "run `pip install --force-reinstall --no-deps .` in its checkout."
+        ) from None
     return library

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tilewright.errors import UsageError
 from tilewright.export.binding import Value
 
 
@@ -52,7 +53,7 @@ def serve(
         first_result = len(values) - len(callback["results"])
         for index, place in enumerate(callback["results"], first_result):
             if made[place].shape != memory[index].shape:
-                raise RuntimeError(
+                raise UsageError(
                     f"the callback `{callback['name']}` must give a tensor of shape "
                     f"{list(memory[index].shape)}, not {list(made[place].shape)}"
                 )
