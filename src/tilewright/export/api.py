@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from tilewright.export.names import library_name
 from tilewright.export.program import capture
 from tilewright.export.project import Choices, Project, Recipe, write_project
 from tilewright.export.schedule import schedule
+from tilewright.export.source import limits_of
 from tilewright.export.targets import local_gpu, parse_target
 from tilewright.export.weights import lay_out, write_weights
 from tilewright.hardware import find_gpu
@@ -87,6 +89,8 @@ def export(
 
     builder = Builder(chosen.kind)
     program = capture(fn, inputs, chosen)
+    for limit in limits_of(program, of_sizes=True):
+        warnings.warn(f"a dynamic size cannot vary: {limit}", stacklevel=2)
     kernels = build_kernels(program)
     borrows = jit and path is None  # it then works on the captured tensors themselves, as `fn` does
     schedules = schedule(program, kernels, folds=not borrows)

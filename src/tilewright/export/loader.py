@@ -234,7 +234,8 @@ class Library:
             if device.type not in allowed:
                 raise UsageError(f"`{name}` is on {device}, but the library is for {target}")
         if target == "cpu":
-            return max(devices.values(), key=lambda device: device.type, default=_CPU)
+            usual = torch.device("cuda", 0) if virtual_gpu.installed() else _CPU
+            return max(devices.values(), key=lambda device: device.type, default=usual)
         if len(set(devices.values())) > 1:
             raise UsageError(f"the tensors must be on one device, not {dict(devices)}")
         return next(iter(devices.values()), None) or torch.device("cuda", current_device())

@@ -3,15 +3,16 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
-from tilewright.capture.symbolic import hooks
+from tilewright.capture.symbolic import conversions, hooks
 from tilewright.capture.symbolic.constants import Captured, Constants
 from tilewright.capture.symbolic.paths import explore
 from tilewright.capture.symbolic.program import Path
-from tilewright.capture.symbolic.recorder import Setting
+from tilewright.capture.symbolic.recorder import Rerun, Setting
 from tilewright.export.inputs import Inputs
-from tilewright.export.results import Form, Reconsider, Results
+from tilewright.export.results import Form, Results
 from tilewright.export.targets import Target, local_gpu
 
 
@@ -50,12 +51,23 @@ def capture(function: Callable[..., Any], inputs: Inputs, target: Target) -> Pro
     subject, constants = _Subject(function, inputs, Results()), Constants()
     on_gpu = target.kind != "cpu"
     own = local_gpu() if on_gpu else None
+    redirected: set[str] = set()
+    wanted: list[str] = []
+
+    def on_need(code: CodeType) -> None:
+        if code.co_filename not in redirected and conversions.can_help(code):
+            redirected.add(code.co_filename)
+            wanted.append(code.co_filename)
+            raise Rerun
+
     settings = [
-        Setting(gpu, constants, on_gpu, is_local=own is not None and own.arch == gpu.arch)
+        Setting(gpu, constants, on_gpu, own is not None and own.arch == gpu.arch, on_need)
         for gpu in target.gpus
     ]
-    with hooks.installed():
-        while True:  # a form can be widened only twice
-            with contextlib.suppress(Reconsider):
+    with hooks.installed(), contextlib.ExitStack() as stack:
+        while True:  # each rerun redirects another file, or widens the form of a result
+            with contextlib.suppress(Rerun):
                 paths = tuple(explore(subject, inputs.example, setting) for setting in settings)
                 return Program(target, inputs, subject.results, paths, constants.all())
+            while wanted:
+                stack.enter_context(conversions.redirected(wanted.pop()))

@@ -8,7 +8,7 @@ import torch
 from tilewright.capture.symbolic import copies, expr, views
 from tilewright.capture.symbolic.numbers import unwrap
 from tilewright.capture.symbolic.program import Buffer, View
-from tilewright.capture.symbolic.recorder import current, dense_strides
+from tilewright.capture.symbolic.recorder import Rerun, current, dense_strides
 from tilewright.capture.symbolic.tensor import view_of
 from tilewright.errors import UnsupportedError
 from tilewright.export import trees
@@ -30,10 +30,6 @@ class Form:
     detail: Any = None  # for "given", the order of axes
 
 
-class Reconsider(BaseException):
-    """A path did not fit a form, which has been widened. All paths must be captured again."""
-
-
 @dataclass
 class Results:
     tree: trees.Tree = None
@@ -53,7 +49,7 @@ class Results:
         widened = list(map(_widened, self.forms, natural, values))
         if widened != self.forms:
             self.forms = widened
-            raise Reconsider
+            raise Rerun
         claimed: set[Buffer] = set()
         return tuple(
             _in_own_memory(value, form.detail, claimed) if form.kind == "given" else value

@@ -1,11 +1,12 @@
 """Writes a program as C++: a function for each path, and the tests that choose among them."""
 
+import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.capture.symbolic import expr
 from tilewright.capture.symbolic.expr import Symbol
-from tilewright.capture.symbolic.paths import other_values
+from tilewright.capture.symbolic.paths import is_cut_short, other_values
 from tilewright.capture.symbolic.program import Guard, Path, Step
 from tilewright.export.dynamic import LARGEST, SMALLEST
 from tilewright.export.expressions import Speller, for_people, largest
@@ -202,8 +203,16 @@ def _limit(guards: Sequence[Guard]) -> str:
     return f"{place(guards[0].line)}: the function was exported only for {conditions}{more}"
 
 
-def limits_of(program: Program) -> list[str]:
+def limits_of(program: Program, of_sizes: bool = False) -> list[str]:
     """The numbers that were meant to vary, but whose actual value the function needs."""
+    tensors = [leaf for leaf in program.inputs.leaves if isinstance(leaf, TensorInput)]
+    sizes = {size for leaf in tensors for size in leaf.view.shape}
     guards = (guard for paths in program.paths for guard in paths[0].guards)
     fixed = (guard for guard in guards if guard.fixes is not None and not other_values(guard))
-    return list(dict.fromkeys(_limit([guard]) for guard in fixed))
+    wanted = (g for g in fixed if not of_sizes or sizes.intersection(expr.symbols_of(g.condition)))
+    limits = list(dict.fromkeys(_limit([guard]) for guard in wanted))
+    for paths in filter(is_cut_short, program.paths):
+        lines = collections.Counter(guard.line for path in paths for guard in path.guards)
+        where = place(lines.most_common(1)[0][0])
+        return [*limits, f"{where}: tests of sizes lead too many ways, and only some were exported"]
+    return limits

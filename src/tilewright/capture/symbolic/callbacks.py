@@ -114,11 +114,37 @@ class _Sizes:
                 recorder.require(
                     condition, RuntimeError, f"`{name}` was not exported for this size"
                 )
+            elif _pins_a_size(condition):
+                recorder.fix(condition.args[0])
             else:
                 recorder.decide(condition)
 
+    def fix_ones(self) -> bool:
+        """Torch takes a symbol not to be 1. Returns whether this run has one that is."""
+        recorder = current()
+        ones = [a for a in self._theirs if not expr.depends_on_data(a) and recorder.hint(a) == 1]
+        return any([recorder.decide(apply("eq", atom, 1)) for atom in ones])  # noqa: C419
+
+
+def _pins_a_size(condition: Value) -> bool:
+    is_equation = not is_static(condition) and condition.op == "eq"
+    return is_equation and is_static(condition.args[1]) and condition.args[1] > 1
+
+
+class _Broadcasts(Exception):
+    """A size has turned out to be 1, so the function is to be tried again."""
+
 
 def record_callback(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return _record(function, args, kwargs)
+    except _Broadcasts:
+        return _record(function, args, kwargs, may_retry=False)
+
+
+def _record(
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], may_retry: bool = True
+) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     recorder, sizes, purity = current(), _Sizes(), _Purity()
@@ -154,20 +180,22 @@ def record_callback(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     ):
         on_cpu = {**kwargs, "device": "cpu"} if kwargs.get("device") is not None else kwargs
         fake_args, fake_kwargs = tree_map(as_fake, (args, on_cpu))
-        layouts = [_layout(fake, sizes) for fake, _, _ in fakes]
+        untouched = [fake.detach() for fake, _, _ in fakes]
         try:
             with purity:
                 outcome = function(*fake_args, **fake_kwargs)
         except Exception as error:
             if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutput")):
                 _refuse_data(name)
-            raise
-        finally:
+            if may_retry and sizes.fix_ones():
+                raise _Broadcasts from None
             sizes.adopt_guards(name)
+            raise
+        sizes.adopt_guards(name)
 
     written = []
-    for (fake, tensor, index), before in zip(fakes, layouts, strict=True):
-        if (after := _layout(fake, sizes)) != before:
+    for (fake, tensor, index), before in zip(fakes, untouched, strict=True):
+        if (after := _layout(fake, sizes)) != _layout(before, sizes):
             if "resize" in name or "out" in kwargs:
                 refuse(f"`{name}` resizes a tensor, which cannot be exported")
             rebind(tensor, _alias(values[index], fake.dtype, *after))

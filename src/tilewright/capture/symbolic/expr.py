@@ -91,6 +91,7 @@ OPS: dict[str, tuple[Callable[..., Any], type | None]] = {
     "fmul": (operator.mul, float),
     "divide": (operator.truediv, float),
     "power": (math.pow, float),
+    **{f"real_{name}": (getattr(math, name), float) for name in ("sqrt", "log", "log2", "exp")},
     "magnitude": (math.fabs, float),
     "eq": (operator.eq, bool),
     "ne": (operator.ne, bool),
@@ -271,6 +272,13 @@ def _select(condition: Value, a: Value, b: Value) -> Value | None:
     return a if a == b else None
 
 
+def _round_up(value: Expr) -> Value | None:
+    """`math.ceil(math.log2(n))` is how some find a block's size."""
+    if value.op == "real_log2" and value.args[0].op == "real":
+        return apply("bit_length", sub(value.args[0].args[0], 1))
+    return None
+
+
 _RULES: dict[str, Callable[..., Value | None]] = {
     "add": _add,
     "mul": _mul,
@@ -279,6 +287,8 @@ _RULES: dict[str, Callable[..., Value | None]] = {
     "min": lambda a, b: a if a == b else None,
     "max": lambda a, b: a if a == b else None,
     **{op: _comparison(op) for op in ("eq", "ne", "lt", "le")},
+    "round_up": _round_up,
+    "round_in": lambda value: value.args[0] if value.op == "real" else None,
     "not": _not,
     "all": _connective("all", True),
     "any": _connective("any", False),

@@ -1,7 +1,8 @@
-"""Every change that symbolic capture makes to Triton and torch. Other threads see none of them."""
+"""Every change that symbolic capture makes to Triton and torch. Other threads work as before."""
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -162,4 +163,6 @@ def installed() -> Iterator[None]:
             _when_recording(torch.cuda.device, "__exit__", lambda self, *error: False),
         ):
             stack.enter_context(patch)
+        if "torch._dynamo" in sys.modules:  # a compiled function is then its own Python code
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -149,9 +149,28 @@ def few_values(value: Expr) -> list[int] | None:
         return [1 << n for n in range(int(high).bit_length()) if 1 << n >= low] + (
             [0] if recorder.hint(value) == 0 else []
         )
+    if value.op in ("min", "max") and high < _DECLARED_BELOW and (found := _outcomes(value)):
+        return sorted(found)
     if value.op == "bit_length":
-        high = min(high, max(limit.bit_length(), recorder.hint(value) + 1))
+        high = min(high, max(limit.bit_length() - 1, recorder.hint(value) + 1))
+        return list(range(int(low), int(high) + 1))
     return list(range(int(low), int(high) + 1)) if high - low <= _MAX_SMALL_RANGE else None
+
+
+def _outcomes(value: Value) -> set[int] | None:
+    """Of what is made of powers of two, such as `min(1024, next_power_of_2(n))`."""
+    if is_static(value):
+        return {value}
+    low, high = current().facts.bounds(value)
+    if value.op == "next_power_of_2":
+        return {each for each in (0, *(1 << n for n in range(63))) if low <= each <= high}
+    if value.op not in ("min", "max", "floordiv", "mul"):
+        return None
+    parts = [_outcomes(arg) or set() for arg in value.args]
+    if not 0 < math.prod(map(len, parts)) <= _MAX_SETTINGS**2:
+        return None
+    pairs = (args for args in itertools.product(*parts) if value.op != "floordiv" or args[1])
+    return {each for args in pairs if low <= (each := apply(value.op, *args)) <= high}
 
 
 def _is_declared(setting: _Setting) -> bool:

@@ -17,6 +17,7 @@ from tilewright.capture.symbolic.views import NoRule
 
 DEVICE = torch.device("cuda", 0)
 _MAX_LISTED = 256
+_INDICES = (torch.int32, torch.int64)
 _CASTS = {
     **{"bool": torch.bool, "byte": torch.uint8, "char": torch.int8, "short": torch.int16},
     **{"int": torch.int32, "long": torch.int64, "half": torch.float16},
@@ -87,10 +88,14 @@ def _tolist(view: View) -> Any:
 
 
 def _needs_contents(what: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: refuse(
-        f"{what} the contents of a tensor, which cannot be exported. Move the decision into a "
-        "kernel, or pass the result of `.item()` on as it is"
-    )
+    def rule(*args: Any, **kwargs: Any) -> None:
+        current().announce_need()
+        refuse(
+            f"{what} the contents of a tensor, which cannot be exported. Move the decision into a "
+            "kernel, or pass the result of `.item()` on as it is"
+        )
+
+    return rule
 
 
 # Each takes a view in the tensor's place.
@@ -285,6 +290,22 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> View:
     return result
 
 
+def _pad(view: View, pad: Any, mode: str = "constant", value: Any = None) -> View:
+    widths, rank = views.sizes(pad), len(view.shape)
+    may_cut = any(current().facts.bounds(width)[0] < 0 for width in widths)
+    if mode != "constant" or may_cut or len(widths) % 2 or len(widths) > 2 * rank:
+        raise NoRule
+    ends = [(0, 0)] * (rank - len(widths) // 2) + list(
+        zip(widths[-2::-2], widths[::-2], strict=True)
+    )
+    shape = [add(size, *pair) for size, pair in zip(view.shape, ends, strict=True)]
+    inner = result = _create(shape, 0 if value is None else value, view)
+    for axis, (before, _) in enumerate(ends):
+        inner = views.narrow(inner, axis, before, view.shape[axis])
+    copies.copy(inner, view)
+    return result
+
+
 FACTORIES: dict[str, Callable[..., View]] = {
     "empty": lambda *args, **options: _new(None)(None, *args, **options),
     "zeros": lambda *args, **options: _new(0)(None, *args, **options),
@@ -358,8 +379,19 @@ def _assign(view: View, value: Any, non_blocking: bool = False) -> View:
     raise NoRule
 
 
+def _index(view: View, key: Any) -> View:
+    def number(part: Any) -> Any:
+        """Torch, too, reads an index that is a tensor of no dimensions."""
+        if isinstance(part, slice):
+            return slice(*map(number, (part.start, part.stop, part.step)))
+        is_one = isinstance(part, torch.Tensor) and not view_of(part).shape
+        return item(view_of(part)) if is_one and view_of(part).dtype in _INDICES else part
+
+    return views.index(view, tuple(map(number, key)) if isinstance(key, tuple) else number(key))
+
+
 def _setitem(view: View, key: Any, value: Any) -> None:
-    _assign(views.index(view, key), value)
+    _assign(_index(view, key), value)
 
 
 def _cast(dtype: torch.dtype) -> Callable[..., View]:
@@ -390,6 +422,7 @@ METHODS: dict[str, Callable[..., Any]] = {
         view, memory_format=memory_format
     ),
     **dict.fromkeys(("requires_grad_", "pin_memory"), lambda view, *flag, **named: view),
+    "pad": _pad,
     "reshape": _reshape,
     "flatten": _flatten,
     "ravel": lambda view: _flatten(_to(view, memory_format=torch.contiguous_format)),
@@ -399,5 +432,6 @@ METHODS: dict[str, Callable[..., Any]] = {
     "copy_": _assign,
     "fill_": _assign,
     "zero_": lambda view: _assign(view, 0),
+    "__getitem__": _index,
     "__setitem__": _setitem,
 }

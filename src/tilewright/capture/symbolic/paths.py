@@ -52,7 +52,7 @@ def explore(subject: Subject, example: Assignment, setting: Setting) -> list[Pat
         for position, guard in enumerate(path.guards):
             for other in _alternatives(guard):
                 wanted = (*conditions[:position], other)
-                if len(paths) >= _MAX_RUNS or sum(not each.error for each in paths) >= MAX_PATHS:
+                if is_cut_short(paths):
                     return paths
                 if wanted in tried or any(_starts_with(each, wanted) for each in paths):
                     continue
@@ -61,6 +61,10 @@ def explore(subject: Subject, example: Assignment, setting: Setting) -> list[Pat
                     paths.append(_run(subject, assignment, setting, is_example=False))
                     pending.append(paths[-1])
     return paths
+
+
+def is_cut_short(paths: Sequence[Path]) -> bool:
+    return len(paths) >= _MAX_RUNS or sum(not each.error for each in paths) >= MAX_PATHS
 
 
 def _starts_with(path: Path, conditions: Sequence[Expr]) -> bool:

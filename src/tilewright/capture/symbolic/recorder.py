@@ -1,9 +1,11 @@
 """The state of one run of a function on symbolic values."""
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -30,9 +32,15 @@ class Setting:
     constants: Constants
     specializes: bool = True  # on alignment and the like, which gains the CPU engine nothing
     is_local: bool = False  # Python's own launches run on such a GPU, so its autotuning applies
+    # Hears of the user's code whenever that needs an actual number. It may raise `Rerun`.
+    on_need: Callable[[CodeType], None] = lambda code: None
     kernels: dict[object, Specialization] = field(default_factory=dict)
     # Lets a function that is given a symbolic size keep work from one run to the next.
     memo: dict[object, Any] = field(default_factory=dict)
+
+
+class Rerun(BaseException):
+    """Capture starts again, now that it knows better. `except Exception` does not catch it."""
 
 
 class _Thread(threading.local):
@@ -117,12 +125,20 @@ class Recorder:
         self._guard(apply("eq", value, known), value)
         return known
 
+    def announce_need(self) -> None:
+        frame, line = inspect.currentframe(), caller()
+        while frame is not None and frame.f_code.co_filename != line.file:
+            frame = frame.f_back
+        if frame is not None:
+            self.setting.on_need(frame.f_code)
+
     def _known(self, value: Value, complaint: str) -> Any:
+        self.announce_need()
         if expr.depends_on_data(value):
             refuse(
                 f"{complaint} the contents of a tensor, which cannot be exported. The result of "
                 "`.item()` can go to a kernel, a grid or a size, as it is or after arithmetic, "
-                "but not to `if`, `int()`, `min()` or `range()`"
+                "but not to `if`, `while` or `range()`"
             )
         if any(each not in self.assignment for each in expr.symbols_of(value)):
             refuse(f"{complaint} the address of a tensor that the library will allocate")

@@ -47,7 +47,7 @@ def record_tuned(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         candidates.append((str(config), tuple(steps)))
     integers = tuple(each for each in key if expr.kind_of(each) is int)
     known = None
-    if chosen in configs:
+    if chosen is not None and chosen in configs:
         known = tuple(map(recorder.hint, integers)), configs.index(chosen)
     settled = [part for part in leaves(tuple(parts)) if _is_plain(part)]
     name = tuner.base_fn.__name__

@@ -322,7 +322,6 @@ def _as_strided(view: View, size: Any, stride: Any, storage_offset: Any = None) 
 
 # Each takes a view in the tensor's place, and then what torch's function of this name takes.
 RULES: dict[str, Callable[..., View | tuple[View, ...]]] = {
-    "__getitem__": index,
     "as_strided": _as_strided,
     "broadcast_to": expand,
     "chunk": _chunk,

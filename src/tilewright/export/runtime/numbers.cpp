@@ -18,6 +18,12 @@ void require_divisor(bool is_not_zero) {
   if (!is_not_zero) fail(TW_UNSUPPORTED, "the function divides by zero");
 }
 
+double in_range(double x, double result) {
+  if (isnan(result) ? !isnan(x) : isinf(result) && isfinite(x))
+    fail(TW_UNSUPPORTED, "the function takes a root, a logarithm or a power out of its range");
+  return result;
+}
+
 // The nearest number that has 11 significant bits, and no bit below 2^-24.
 double as_half(double x) {
   if (!isfinite(x)) return x;
@@ -80,6 +86,11 @@ double power(double base, double exponent) {
     fail(TW_UNSUPPORTED, "the function takes a power that is no finite real number");
   return result;
 }
+
+double real_sqrt(double x) { return in_range(x, sqrt(x)); }
+double real_log(double x) { return in_range(x, log(x)); }
+double real_log2(double x) { return in_range(x, log2(x)); }
+double real_exp(double x) { return in_range(x, exp(x)); }
 
 bool apart(std::initializer_list<Range> ranges) {
   std::vector<Range> sorted(ranges);

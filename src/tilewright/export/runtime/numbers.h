@@ -58,6 +58,10 @@ Int round_even(double x);
 Int round_in(double x);
 double divide(double a, double b);
 double power(double base, double exponent);
+double real_sqrt(double x);
+double real_log(double x);
+double real_log2(double x);
+double real_exp(double x);
 inline double magnitude(double x) { return __builtin_fabs(x); }
 inline double real(Int n) { return double(n.value); }
 
