@@ -115,8 +115,7 @@ def test_launches_whose_outputs_are_gone_are_dropped(report, monkeypatch):
     for _ in range(10):
         scale[(1,)](ramp(), ramp(), 2.0)
     assert len(deferred._queue) <= 3
-    monkeypatch.undo()
-    deferred._drop_unseen()
+    deferred.settle_all()
     assert (deferred._queue, deferred._claims) == ([], {})
 
 

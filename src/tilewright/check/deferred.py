@@ -89,6 +89,7 @@ def any_waiting() -> bool:
 
 def settle_all() -> None:
     with _lock:
+        _drop_unseen()
         _run(list(_queue))
 
 
