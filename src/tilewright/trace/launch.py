@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _ONLY_WRITES, _CUT = 1, 2
 _HAS_OWNERS, _HAS_INVALID = 1 << 32, 1 << 33
 _TABLE_COLUMNS = 5  # program, flags, steps, words of accesses, words of values
 _RECORD_FIELDS = {each.name for each in dataclasses.fields(Record)}
+_Kind = TypeVar("_Kind", bound=Record)
 
 
 class TracedLaunch:
@@ -101,13 +102,14 @@ class TracedLaunch:
         """What all records of one op have in common."""
         return [_record(op) for op in self._ops]
 
-    def _row_of(self, program: int | None) -> int | None:
-        row = int(np.searchsorted(self._table[:, 0], program or 0))
-        found = row < len(self._table) and self._table[row, 0] == program
-        return row if found and not self._table[row, 1] & _ONLY_WRITES else None
+    @cached_property
+    def _rows(self) -> dict[int, int]:
+        """Where in the table each traced program is."""
+        pairs = enumerate(self._table[:, :2].tolist())
+        return {program: row for row, (program, flags) in pairs if not flags & _ONLY_WRITES}
 
     def _has_values(self, program: int) -> bool:
-        row = self._row_of(program)
+        row = self._rows.get(program)
         return row is not None and bool(self._table[row, 4])
 
     def _steps(self, row: int) -> np.ndarray:
@@ -115,19 +117,20 @@ class TracedLaunch:
         return self._words[self._starts[row] :].view("<u4")[: self._table[row, 2]]
 
     def _records(self, row: int) -> Iterator[Record]:
-        end = self._starts[row + 1]
-        middle = end - self._table[row, 4]
-        accesses = Reader(self._words[middle - self._table[row, 3] : middle])
+        *_, access_words, value_words = self._table[row].tolist()
+        end = int(self._starts[row + 1])
+        middle = end - value_words
+        accesses = Reader(self._words[middle - access_words : middle])
         values = Reader(self._words[middle:end])
         for number in (self._steps(row) >> 1).tolist():
             op, record = self._ops[number], self._static[number]
             if op["values"] and not values.exhausted:
                 tiles = {role: (values.tile(tuple(s)), dtype) for role, s, dtype in op["values"]}
-                record = dataclasses.replace(record, _tiles=tiles)
+                record = _made(Record, vars(record), _tiles=tiles)
             if record.kind in ACCESSES:
                 record = self._access(record, op, accesses)
             elif record.name == "for":
-                record = dataclasses.replace(record, attrs={"counter": accesses.word()})
+                record = _made(Record, vars(record), attrs={"counter": accesses.word()})
             yield record
 
     def _access(self, record: Record, op: dict[str, Any], reader: Reader) -> Access:
@@ -141,8 +144,9 @@ class TracedLaunch:
         if tensor and tensor.dtype == "u" + record.dtype:  # Triton's IR has no unsigned types
             tiles = {role: (tile, tensor.dtype) for role, (tile, _) in record._tiles.items()}
             fields = fields | {"dtype": tensor.dtype, "_tiles": tiles}
-        return Access(
-            **fields,
+        return _made(
+            Access,
+            fields,
             tensor=tensor.name if tensor and not mixed else None,
             itemsize=op["itemsize"],
             _pointers=pointers,
@@ -159,13 +163,12 @@ class Programs(Mapping[Grid, list[Record]]):
 
     def __init__(self, launch: TracedLaunch) -> None:
         self._launch = launch
-        self._ids = launch._table[launch._table[:, 1] & _ONLY_WRITES == 0, 0]
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._launch._rows)
 
     def __iter__(self) -> Iterator[Grid]:
-        return (coordinates(program, self._launch.grid) for program in self._ids.tolist())
+        return (coordinates(program, self._launch.grid) for program in self._launch._rows)
 
     def __contains__(self, program: object) -> bool:
         return self._row(program) is not None
@@ -177,7 +180,15 @@ class Programs(Mapping[Grid, list[Record]]):
         return list(self._launch._records(row))
 
     def _row(self, program: object) -> int | None:
-        return self._launch._row_of(position(program_id(program), self._launch.grid))
+        place = position(program_id(program), self._launch.grid)
+        return None if place is None else self._launch._rows.get(place)
+
+
+def _made(kind: type[_Kind], common: dict[str, Any], **own: Any) -> _Kind:
+    """`kind(**common, **own)`. The constructor of a frozen class would take most of the reading."""
+    record = object.__new__(kind)
+    vars(record).update(common, **own)
+    return record
 
 
 def _tensor(entry: dict[str, Any]) -> Tensor:

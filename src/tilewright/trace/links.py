@@ -59,7 +59,7 @@ def link_by_line(
         countable = launch.has_all_writes and launch.tensors[name].extent <= _MAX_COUNTED_ELEMENTS
         if len(alike) > 1 and not (countable and not launch.write_counts(name).all()):
             continue
-        for program in launch.programs._ids.tolist():
+        for program in launch._rows:
             for step, record in enumerate(launch.programs[program]):
                 writes = isinstance(record, Access) and record.kind != "load"
                 if writes and (record.file, record.line) == (finding.file, finding.line):
@@ -70,7 +70,7 @@ def link_by_line(
 
 def _steps_at(job: Job, launch: TracedLaunch, program: int, site: int) -> list[int]:
     """Those of the site's op. A branch or a loop is no op, and has those of its line."""
-    row = launch._row_of(program)
+    row = launch._rows.get(program)
     if row is None:
         return []
     numbers = [job.compiled.site_ops[site]]
@@ -84,7 +84,7 @@ def _culprit(
     job: Job, launch: TracedLaunch, fault: Fault, program: int, site: int, *, rival: bool = False
 ) -> int | None:
     """Of the turns of a loop, the one in which the fault arose."""
-    row = launch._row_of(program)
+    row = launch._rows.get(program)
     if row is None or not len(steps := launch._steps(row)):
         return None
     candidates = _steps_at(job, launch, program, site)

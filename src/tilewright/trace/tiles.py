@@ -1,17 +1,17 @@
 """Reads tiles in the compact form that the engine writes. `viewer/decode.js` does the same."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.ir.types import Shape
 
 _SHARED = 1 << 16  # the lanes are those of an earlier tile
+_SET_BITS = [[bit for bit in range(8) if byte >> bit & 1] for byte in range(256)]
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """A number is `base + data[i] + Σ step[d]·i[d]`. For a mask, each step is a pair of bounds."""
 
     shape: Shape
@@ -52,6 +52,7 @@ class Tile:
 class Reader:
     def __init__(self, words: np.ndarray) -> None:
         self._words, self._at = words, 0
+        self._integers = words.data  # indexing it is several times faster
 
     @property
     def exhausted(self) -> bool:
@@ -59,11 +60,11 @@ class Reader:
 
     def word(self) -> int:
         self._at += 1
-        return int(self._words[self._at - 1])
+        return self._integers[self._at - 1]
 
     def tile(self, shape: Shape) -> Tile:
         head, base = self.word(), self.word()
-        steps = {dim: self.word() for dim in range(min(len(shape), 8)) if head >> dim & 1}
+        steps = {dim: self.word() for dim in _SET_BITS[head & 0xFF]}
         width = head >> 8 & 0xFF
         if not width:
             return Tile(shape, base, steps, None)
