@@ -159,6 +159,9 @@ def test_a_rank_that_waits_in_a_collective_is_no_straggler(profile):
     assert [(each.rank, each.straggler) for each in merged.ranks] == [(0, 0), (1, 1), (2, 0)]
     assert "straggler: add takes 86 ns longer" in str(merged)
     assert merged.scope("step").total.flops == 3 * profile.scope("step").total.flops
+    late = ranks.merge([rank(0, 100, 5), rank(1, 100, 65)])
+    assert [each.straggler for each in late.ranks] == [True, False]
+    assert "the others wait 60 ns longer in collectives" in str(late)
     with pytest.raises(tw.UsageError, match="same rank"):
         ranks.merge([rank(0, 1, 1)] * 2)
 

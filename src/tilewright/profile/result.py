@@ -185,6 +185,7 @@ class Rank:
     straggler: bool
     slow_kernel: str | None  # where it loses the most time against the typical rank
     slow_kernel_ns: int
+    awaited_ns: int  # how much longer the typical rank spends in collectives
 
 
 @dataclass(kw_only=True)

@@ -147,7 +147,7 @@ def _plot(profile: Profile, kernels: Sequence[Row], whole_ns: int) -> dict[str, 
         }
         for at, row, (intensity, tflops) in placed
     ]
-    ceilings = [
+    ceilings: list[dict[str, Any]] = [
         {"x": x.at(max(peak / slope, first)), "y": y.at(peak), "text": f"{peak:,g}  {name}"}
         for name, peak in roofs.items()
         if peak > 10.0**y.low

@@ -13,8 +13,9 @@ from tilewright.profile.report import files, stored
 from tilewright.profile.report import wording as say
 from tilewright.profile.result import Profile, Rank, Row, ScopePath, by_kernel, scope_tree, total_of
 
-# A rank is a straggler if its own work takes this much longer than the typical rank's.
-STRAGGLER_RATIO = 1.1
+# A straggler's own work takes longer than the typical rank's, or else the others wait for it,
+# by this share of the typical rank's time.
+_STRAGGLER_SHARE = 0.1
 _COLLECTIVE = re.compile(r"^(void )?(nccl|rccl|nvshmem)", re.IGNORECASE)
 
 
@@ -118,24 +119,31 @@ def merge(parts: Sequence[Profile]) -> Profile:
 
 def _compared(ranked: dict[int, Profile]) -> list[Rank]:
     own: dict[int, collections.Counter[str]] = {rank: collections.Counter() for rank in ranked}
+    waits = dict.fromkeys(ranked, 0)
     for rank, part in ranked.items():
         for row in part.kernels:
-            if not _COLLECTIVE.match(row.name):
+            if _COLLECTIVE.match(row.name):
+                waits[rank] += row.time_ns
+            else:
                 own[rank][say.label(row)] += row.time_ns
     typical_ns = statistics.median_low(times.total() for times in own.values())
     names = {name for times in own.values() for name in times}
     typical = {name: statistics.median_low(t[name] for t in own.values()) for name in names}
-    found = []
+    typical_wait_ns, found = statistics.median_high(waits.values()), []
     for rank, times in own.items():
         loss_ns, name = max(((ns - typical[n], n) for n, ns in times.items()), default=(0, ""))
+        awaited_ns = max(typical_wait_ns - waits[rank], 0)
+        is_slow = times.total() - typical_ns > _STRAGGLER_SHARE * typical_ns
+        is_late = awaited_ns > _STRAGGLER_SHARE * (typical_ns + typical_wait_ns)
         found.append(
             Rank(
                 rank=rank,
                 time_ns=ranked[rank].scopes[0].total.time_ns,
                 own_ns=times.total(),
-                straggler=times.total() > STRAGGLER_RATIO * typical_ns,
+                straggler=is_slow or is_late,
                 slow_kernel=name if loss_ns > 0 else None,
                 slow_kernel_ns=max(loss_ns, 0),
+                awaited_ns=awaited_ns,
             )
         )
     return found

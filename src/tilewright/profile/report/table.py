@@ -128,6 +128,8 @@ def rank_cells(profile: Profile) -> list[list[str]]:
     body = []
     for rank in profile.ranks:
         loss = f"{rank.slow_kernel} takes {say.duration(rank.slow_kernel_ns)} longer"
+        if rank.awaited_ns > 2 * rank.slow_kernel_ns:  # its host is slow, rather than its GPU
+            loss = f"the others wait {say.duration(rank.awaited_ns)} longer in collectives"
         verdict = f"straggler: {loss}" if rank.straggler else ""
         body.append(
             [str(rank.rank), say.duration(rank.time_ns), say.duration(rank.own_ns), verdict]

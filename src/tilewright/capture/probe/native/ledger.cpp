@@ -91,7 +91,8 @@ void add_work(const Work& work, const Origin& origin, const Origin* node) {
   if (last.start_ns <= event.start_ns && event.start_ns < last.end_ns)
     total.overlap_ns += std::min(last.end_ns, event.end_ns) - event.start_ns;
   last = event;
-  if (ledger.events.size() < ledger.max_events) ledger.events.push_back(event);
+  if (source.site != kHiddenSite && ledger.events.size() < ledger.max_events)
+    ledger.events.push_back(event);
 }
 
 void simulate_work(const Origin& origin) {

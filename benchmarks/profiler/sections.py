@@ -1,0 +1,142 @@
+"""Chooses the sections, gives each measurement a fresh process, and prints the tables."""
+
+import argparse
+import csv
+import json
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+# The cells of a row, and whether it meets its target. None is a row that has no target.
+Rows = Iterator[tuple[tuple[object, ...], bool | None]]
+
+_COMMAND = [sys.executable, str(Path(__file__).parents[1] / "profile.py")]
+_TIMEOUT_S = 900
+_NCU = {
+    "bytes": [f"l1tex__t_bytes_pipe_lsu_mem_global_op_{op}.sum" for op in ("ld", "st", "red")],
+    "distinct_bytes": ["dram__bytes.sum"],
+    "flops16": ["sm__ops_path_tensor_src_fp16_dst_fp32.sum"],
+    "flops32": [
+        f"smsp__sass_thread_inst_executed_op_{op}_pred_on.sum"
+        for op in ("fadd", "fmul", "ffma", "ffma")
+    ],
+}
+
+
+def _child(flags: argparse.Namespace, *words: str) -> list[str]:
+    return [*_COMMAND, "--size", flags.size, "--seeds", str(flags.seeds), "--child", *words]
+
+
+def measure(flags: argparse.Namespace, *words: str) -> Any:
+    """Profilers leave state behind in a process, so none shares one with another."""
+    done = subprocess.run(
+        _child(flags, *words), stdout=subprocess.PIPE, text=True, check=True, timeout=_TIMEOUT_S
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def counts(flags: argparse.Namespace) -> Rows:
+    yield ("case", "counted", "expected"), None
+    for name, ours, expected in measure(flags, "counts"):
+        yield (name, ours, expected), ours == expected
+
+
+def times(flags: argparse.Namespace) -> Rows:
+    ours, theirs = (measure(flags, "times", tool) for tool in ("tilewright", "torch"))
+    yield ("kernel", "tilewright us", "torch.profiler us", "ratio"), None
+    long = {name: time_us for name, time_us in theirs.items() if time_us > 20}
+    for name, time_us in long.items():
+        ratio = ours.get(name, 0) / time_us
+        cells = name[:60], f"{ours.get(name, 0):.1f}", f"{time_us:.1f}", f"{ratio:.3f}"
+        yield cells, abs(ratio - 1) <= 0.03
+    if not long:
+        yield ("no kernel took over 20 us", "", "", ""), False
+
+
+def overhead(flags: argparse.Namespace) -> Rows:
+    tools = ("none", "tilewright", "proton")
+    runs = [{tool: measure(flags, "overhead", tool) for tool in tools} for _ in range(2)]
+    yield ("us for each launch", *tools), None
+    for case in runs[0]["none"]:
+        none, ours, proton = (min(run[tool][case] for run in runs) for tool in tools)
+        # A kernel that is steered by memory is counted by a second one, at each launch.
+        met = None if "steered" in case else ours <= proton
+        yield (case, *(f"{each:.2f}" for each in (none, ours, proton))), met
+
+
+def records(flags: argparse.Namespace) -> Rows:
+    found = measure(flags, "records")
+    yield ("records over 4 streams", "found", "wanted"), None
+    yield ("received", found["received"], found["sent"]), found["received"] == found["sent"]
+    for key in ("dropped", "series with a wrong value", "host waited"):
+        yield (key, found[key], 0), not found[key]
+    for key, limit in (("host MiB gained", 64), ("device MiB gained", 0)):
+        yield (key, found[key], f"at most {limit}"), found[key] <= limit
+    yield ("seconds", found["seconds"], ""), None
+
+
+def ncu(flags: argparse.Namespace) -> Rows:
+    """The hardware counts whole sectors and padded tiles, and expands `exp` and divisions."""
+    yield ("kernel", "count", "tilewright", "ncu", "ratio"), None
+    names = ",".join(sorted({name for each in _NCU.values() for name in each}))
+    options = ["--csv", "--print-units", "base", "--metrics", names]
+    chosen = ["-k", "regex:^(add|softmax|layernorm|matmul|attention|scatter)_kernel$"]
+    command = ["ncu", *options, *chosen, *_child(flags, "once", "none")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S)
+    if "ERR_NVGPUCTRPERM" in done.stdout + done.stderr:
+        yield ("ncu may not read this GPU's counters", "", "", "", ""), None
+        return
+    lines = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
+    read = {(x["Kernel Name"], x["Metric Name"]): x["Metric Value"].replace(",", "") for x in lines}
+    if not read:
+        raise RuntimeError(f"ncu gave no counters:\n{done.stdout}{done.stderr}")
+    for kernel, row in measure(flags, "once", "tilewright").items():
+        for key, metrics in _NCU.items():
+            values = [read.get((kernel, metric), "n/a") for metric in metrics]
+            if row[key] and "n/a" not in values and (theirs := sum(map(float, values))):
+                ratio = f"{row[key] / theirs:.3f}"
+                yield (kernel, key, f"{row[key]:.4g}", f"{theirs:.4g}", ratio), None
+
+
+SECTIONS: dict[str, Callable[[argparse.Namespace], Rows]] = {
+    each.__name__: each for each in (counts, times, overhead, records, ncu)
+}
+
+
+def _show(name: str, flags: argparse.Namespace) -> bool:
+    print(f"\n## {name}\n", flush=True)
+    verdicts = []
+    try:
+        for cells, met in SECTIONS[name](flags):
+            verdict = {None: "", True: "met", False: "MISSED"}[met]
+            print("|", " | ".join(map(str, cells)), "|", verdict, "|", flush=True)
+            if not verdicts:
+                print("|---" * (len(cells) + 1) + "|")
+            verdicts.append(met)
+    except Exception:
+        traceback.print_exc()
+        return False
+    return False not in verdicts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Measures the profiler.")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--size", choices=("tiny", "test", "real"), default="real")
+    parser.add_argument("--seeds", type=int, default=5, help="for each kind of random kernel")
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if unknown := set(flags.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {min(unknown)!r}")
+    if flags.child:
+        from benchmarks.profiler import measurements
+
+        name, *arguments = flags.child
+        print(json.dumps(getattr(measurements, name)(flags, *arguments)), flush=True)
+        os._exit(0)  # without the second that it takes to shut CUDA down
+    results = [_show(name, flags) for name in flags.sections or SECTIONS]
+    return 0 if all(results) else 1
