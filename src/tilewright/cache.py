@@ -143,8 +143,8 @@ def _spare_dir(temporary: str) -> Path:
         status = folder.lstat()
         if status.st_uid == os.geteuid() and status.st_mode & 0o170777 == stat.S_IFDIR | 0o700:
             return folder
-    folder, pid = Path(tempfile.mkdtemp(prefix="tilewright-", dir=temporary)), os.getpid()
-    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(folder, ignore_errors=True))
+    folder = Path(tempfile.mkdtemp(prefix="tilewright-", dir=temporary))
+    atexit.register(_remove, folder)
     return folder
 
 

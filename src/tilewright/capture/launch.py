@@ -76,6 +76,11 @@ class Launch:
     trial: bool = False  # an autotune candidate: whoever executes it must leave memory as it was
 
 
+def coordinates(program: int, grid: tuple[int, int, int]) -> tuple[int, int, int]:
+    """The id of a program that is numbered along axis 0 first."""
+    return program % grid[0], program // grid[0] % grid[1], program // grid[0] // grid[1]
+
+
 @dataclass(frozen=True)
 class Tuning:
     """What became of a kernel's autotune configs."""

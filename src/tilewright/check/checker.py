@@ -9,7 +9,7 @@ from typing import Protocol, Self
 
 from tilewright.capture.launch import Launch
 from tilewright.check import deferred, limits, origins
-from tilewright.check.explain import RACES, explain, without_symptoms
+from tilewright.check.explain import HANGS, RACES, explain, without_symptoms
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job, prepare
 from tilewright.check.options import Options
@@ -28,7 +28,7 @@ _ADDRESS_REASONS = frozenset(
     {
         *("outside_storage", "wild_pointer", "outside_view", "inside_other_view"),
         *("wrapped_address", "wrapped_mask", "wrapped_branch"),
-        *("unaligned_pointer", "unaligned_descriptor", "deadlock", "step_limit"),
+        *("unaligned_pointer", "unaligned_descriptor", *HANGS),
     }
 )
 
@@ -142,7 +142,7 @@ class Checker:
         deferred.settle(job.storages(Use.STEERS), set())
         only = replace(settings, addresses_only=True)
         outcome = self._runner.run(job, only, self._progress_of(job), ())
-        hangs = any(fault.reason in ("deadlock", "step_limit") for fault in outcome.faults)
+        hangs = any(fault.reason in HANGS for fault in outcome.faults)
         if not settings.undo and not hangs:
             deferred.defer(job, functools.partial(self._compute, settings=settings))
         return outcome

@@ -21,6 +21,7 @@ _BAD_ACCESSES = frozenset(
     {"outside_storage", "wild_pointer", "outside_view", "wrapped_address", "wrapped_mask"}
 )
 RACES = frozenset({"racy_write", "racy_read", "racy_write_after_read", "volatile_poll"})
+HANGS = frozenset({"deadlock", "step_limit"})
 
 Wording = tuple[str, ...]  # the message, then the notes; empty notes are dropped
 
@@ -270,7 +271,6 @@ _RULES: dict[str, tuple[str, Severity, Callable[[Case], Wording]]] = {
 def without_symptoms(outcome: Outcome) -> list[Fault]:
     """An access that overruns the last row overruns the others too. That is one fault."""
     astray = {fault.site for fault in outcome.faults if fault.reason in _BAD_ACCESSES}
-
     clashing = {fault.site for fault in outcome.faults if fault.reason == "racy_write"}
 
     def is_symptom(fault: Fault) -> bool:

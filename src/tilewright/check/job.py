@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.capture.launch import Descriptor, Launch, Pointer, Scalar
+from tilewright.capture.launch import Descriptor, Launch, Pointer, Scalar, coordinates
 from tilewright.check.finding import Finding, Severity
 from tilewright.cpu.code import Use
 from tilewright.cpu.compile import Compiled, Site, compile_kernel
@@ -54,8 +54,7 @@ class Job:
         )
 
     def coordinates(self, program: int) -> tuple[int, int, int]:
-        width, height, _ = self.launch.grid
-        return program % width, program // width % height, program // width // height
+        return coordinates(program, self.launch.grid)
 
     def finding(self, site: Site, kind: str, severity: Severity, **fields: Any) -> Finding:
         return finding_at(self.launch, site, kind, severity, **fields)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tilewright.check.flags import add_settings
 from tilewright.check.outputs import STDOUT, require_writable
 from tilewright.cli import script
-from tilewright.cli.check import Recording, check_script
+from tilewright.cli.checked_run import Recording, check_script
 from tilewright.cli.exit_code import ExitCode
 from tilewright.errors import UsageError
 from tilewright.trace import load

@@ -67,15 +67,14 @@ def _require_known(path: Path, header: dict[str, Any]) -> None:
 def write(path: Path, content: bytes) -> None:
     """A failure leaves what was there before."""
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
             path.write_bytes(content)
             return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".tilewright-{os.getpid()}.tmp")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".tilewright-{os.getpid()}.tmp")
         try:
             draft.write_bytes(content)
-            draft.replace(target)
+            draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:

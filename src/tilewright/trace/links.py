@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.check.explain import RACES
+from tilewright.check.explain import HANGS, RACES
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job
 from tilewright.check.phrases import verb
@@ -13,7 +13,6 @@ from tilewright.ir.location import user_frames
 from tilewright.trace.launch import TracedLaunch
 from tilewright.trace.records import Access
 
-HANGS = ("deadlock", "step_limit")
 _MAX_COUNTED_LAUNCHES, _MAX_COUNTED_ELEMENTS = 16, 1 << 22
 
 

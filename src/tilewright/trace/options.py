@@ -76,10 +76,6 @@ def position(program: ProgramId, grid: Grid) -> int | None:
     return x + grid[0] * (y + grid[1] * z) if inside else None
 
 
-def coordinates(program: int, grid: Grid) -> Grid:
-    return program % grid[0], program // grid[0] % grid[1], program // grid[0] // grid[1]
-
-
 def names_page(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith((".html", ".htm"))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.capture.launch import Launch
-from tilewright.check.explain import explain, without_symptoms
+from tilewright.check.explain import HANGS, explain, without_symptoms
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job, prepare
 from tilewright.check.options import Options
@@ -20,7 +20,7 @@ from tilewright.cpu.run import Fault, Outcome, Settings, Wishes
 from tilewright.errors import UsageError
 from tilewright.trace.describe import Contents, choose_contents, describe, read_contents
 from tilewright.trace.launch import TracedLaunch
-from tilewright.trace.links import HANGS, link_by_line, links_of
+from tilewright.trace.links import link_by_line, links_of
 from tilewright.trace.options import ProgramId, Selection, position
 from tilewright.trace.result import Trace
 from tilewright.trace.sources import Sources

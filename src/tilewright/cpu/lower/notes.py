@@ -75,7 +75,7 @@ _LIBRARY = "triton.language."
 
 @dataclass
 class Notes:
-    """`ops` holds what JSON can: the fields of `tilewright.trace.records.Op`, with raw frames."""
+    """`ops` holds what JSON can: the fields of a trace's `Record`, with raw frames."""
 
     tracing: Tracing
     module: Module
