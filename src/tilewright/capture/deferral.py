@@ -18,6 +18,7 @@ from tilewright.capture.compiled import CapturedKernel
 from tilewright.capture.launcher import Launcher
 from tilewright.capture.patching import replaced
 from tilewright.capture.specialization import Specialization, specialization_of, specialize
+from tilewright.capture.streams import current_device, raw_stream
 
 F = TypeVar("F", bound=Callable[..., Any])
 Grid = tuple[int, int, int]
@@ -147,7 +148,7 @@ def _heard_function(original: Callable[..., Any]) -> Callable[..., Any]:
         if hearing:
             args = tuple(map(as_scalar, args))
             kwargs = {name: as_scalar(value) for name, value in kwargs.items()}
-        found = hearing and specialize(function, args, kwargs, torch.cuda.current_device())
+        found = hearing and specialize(function, args, kwargs, current_device())
         if not hearing or not found:
             return original(function, *args, grid=grid, warmup=warmup, **kwargs)
         kernel, arguments = found
@@ -173,7 +174,7 @@ def _heard_kernel(original: Any) -> property:
             return launcher
 
         def launch(x: int, y: int, z: int, stream: int | None, *rest: Any) -> None:
-            if (stream or 0) != current_stream(torch.cuda.current_device()):
+            if (stream or 0) != raw_stream(current_device()):
                 return launcher(x, y, z, stream, *rest)
             handles, values = rest[:5], rest[5:]
             unheard(
@@ -202,10 +203,6 @@ def as_scalar(value: Any) -> Any:
 def full_grid(sizes: Sequence[Any]) -> Grid:
     x, y, z = (*sizes, 1, 1)[:3]
     return x.__index__(), y.__index__(), z.__index__()
-
-
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 class _KernelOnDemand:

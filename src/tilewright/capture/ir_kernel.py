@@ -35,7 +35,7 @@ class _Function:
     """What Triton and capture ask of the `JITFunction` behind a source."""
 
     params = ()
-    launch_metadata = _repr = None
+    launch_metadata = _repr = fn = None
 
     def __init__(self, name: str, arg_names: Sequence[str]) -> None:
         self.__name__, self.arg_names = name, arg_names

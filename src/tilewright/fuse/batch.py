@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tilewright.capture import tables
-from tilewright.capture.deferral import current_stream
 from tilewright.capture.ir_kernel import compile_ir
 from tilewright.capture.launch import Pointer
+from tilewright.capture.streams import raw_stream
 from tilewright.fuse.body import Body, Hints
 from tilewright.fuse.partition import Group
 from tilewright.fuse.splice import HEADER_WORDS, SIGNATURE, Form, row_words, splice
@@ -102,7 +102,7 @@ class Batch:
 
         if torch.cuda.is_current_stream_capturing():
             return upload()
-        key = self._owners_key, current_stream(self._device)
+        key = self._owners_key, raw_stream(self._device)
         with _lock:
             if key not in _owner_tables:
                 _owner_tables[key] = upload()

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 
 from tilewright.capture import tables
@@ -19,6 +18,7 @@ from tilewright.capture.arguments import pointer_to
 from tilewright.capture.deferral import Grid, full_grid
 from tilewright.capture.launch import Pointer
 from tilewright.capture.specialization import state_of
+from tilewright.capture.streams import current_device
 from tilewright.fuse.batch import Batch
 from tilewright.fuse.columns import Column, Floats, Integers, Tensors, column_of
 from tilewright.fuse.order import contested
@@ -157,7 +157,7 @@ class Repeat:
         return True
 
     def _current_state(self) -> object:
-        return tables.compilation_key(torch.cuda.current_device()), state_of(self._kernel)
+        return tables.compilation_key(current_device()), state_of(self._kernel)
 
     def _evaluated(self, grids: Any, columns: Columns) -> list[Grid]:
         return [

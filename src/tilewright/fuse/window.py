@@ -13,12 +13,13 @@ from torch import Tensor
 
 from tilewright.capture import tables
 from tilewright.capture.claim import Claim
-from tilewright.capture.deferral import Grid, Run, current_stream
+from tilewright.capture.deferral import Grid, Run
 from tilewright.capture.launch import Pointer
 from tilewright.capture.launcher import caller
 from tilewright.capture.layouts import PLAIN
 from tilewright.capture.schemas import schema_of
 from tilewright.capture.specialization import Specialization
+from tilewright.capture.streams import current_device, raw_stream
 from tilewright.fuse.batch import Batch
 from tilewright.fuse.calls import work_of
 from tilewright.fuse.chain import call_of, levels_of
@@ -74,7 +75,7 @@ class Window:
         self._made.append(made_of([Work(name, place, ())], [f"is not fused: {piece}"]))
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        device = torch.cuda.current_device()
+        device = current_device()
         found = None if tables.obstacle() else recognise(op, args, kwargs, device)
         if isinstance(found, Recognised):
             results = self._put_off(found)
@@ -157,8 +158,8 @@ class Window:
 
     def _follow_stream(self) -> int:
         """Work is only fused with that of the same stream. Gives the current device."""
-        device = torch.cuda.current_device()
-        place = device, current_stream(device)
+        device = current_device()
+        place = device, raw_stream(device)
         if self.work and place != self._place:
             self.settle("a change of stream")
         if not self.work:
@@ -180,8 +181,8 @@ class Window:
         self._interruption = f"comes after {reason}"
 
     def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
-        device = torch.cuda.current_device()
-        if (device, current_stream(device)) == self._place:
+        device = current_device()
+        if (device, raw_stream(device)) == self._place:
             return contextlib.nullcontext()
         return torch.cuda.stream(self._stream)
 
