@@ -91,12 +91,14 @@ def test_random_programs(seed):
 
 
 def test_with_no_gpu_at_all(tmp_path):
-    script = f"""if True:
+    script = """if True:
         import torch, tilewright as tw
         function = tw.fuse(lambda x, y: ((x * y).relu(), y - x))
         example = torch.randn(5), torch.randn(5)
-        assert not tw.export(function, example, target="sm_90", path={str(tmp_path / "x")!r}).callbacks
+        assert not tw.export(function, example, target="sm_90", path="library").callbacks
         assert function.launches == 1
     """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr

@@ -219,3 +219,13 @@ def test_in_a_cuda_graph_on_another_stream():
     for _ in range(2):
         graph.replay()
     assert all(torch.equal(y, 2 * x) for x, y in zip(xs, ys, strict=True))
+
+
+def test_any_collection_but_a_tuple_holds_the_items():
+    xs, ys = torch.nn.ParameterList(randn(8, 9)), randn(8, 9)
+    expected = [x.detach() + y for x, y in zip(xs, ys, strict=True)]
+    tw.foreach(axpy, grids=(1 for _ in xs), x=xs, y=iter(ys), alpha=1.0, n=range(8, 10))
+    assert all(map(torch.equal, ys, expected))
+    with pytest.raises(triton.CompilationError) as caught:
+        tw.foreach(axpy, 1, tuple(xs), ys, 1.0, [8, 9])
+    assert "`x` is a tuple" in caught.value.__notes__[-1]

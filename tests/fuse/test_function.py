@@ -284,3 +284,20 @@ def test_random_kernels_give_the_same_bits_fused(cuda, tmp_path):
     for expected, found in zip(plain, together, strict=True):
         for name in "shared", "int_out", "float_out":
             torch.testing.assert_close(found[name], expected[name], rtol=0, atol=0, equal_nan=True)
+
+
+def test_small_matmuls_share_launches_and_keep_their_bits(cuda):
+    def new(*shape):
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+    adapters = [
+        (new(rows, 256), new(16, 256).T, new(128, 16).T, new(128)) for rows in (3, 16, 9, 3)
+    ]
+
+    def run():
+        return [tw.matmul(tw.matmul(x, down), up, bias=bias) for x, down, up, bias in adapters]
+
+    fused = tw.fuse(run)
+    for _ in range(2):
+        assert all(map(torch.equal, fused(), run()))
+        assert fused.launches == 2, fused.explain()

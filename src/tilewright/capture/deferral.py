@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -201,8 +202,11 @@ def as_scalar(value: Any) -> Any:
 
 
 def full_grid(sizes: Sequence[Any]) -> Grid:
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x.__index__(), y.__index__(), z.__index__()
+    try:
+        x, y, z = map(operator.index, (*sizes, 1, 1)[:3])
+    except (TypeError, ValueError):
+        raise TypeError(f"a grid is one, two or three integers, not {sizes!r}") from None
+    return x, y, z
 
 
 class _KernelOnDemand:

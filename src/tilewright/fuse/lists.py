@@ -2,12 +2,13 @@
 
 import collections
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton.language import constexpr
 from triton.runtime.jit import KernelInterface
 
 from tilewright.capture import deferral, symbolic
@@ -19,6 +20,8 @@ from tilewright.fuse.repeat import Columns, Repeat, items_of, repeat_of
 from tilewright.fuse.window import Window
 
 _REPEATS_PER_KEY, _KEYS = 8, 256
+_AS_GIVEN = frozenset({list, int, float, bool})
+_SHARED = tuple, str, Tensor, constexpr
 
 
 class _Thread(threading.local):
@@ -30,10 +33,10 @@ _thread = _Thread()
 
 
 @deferral.never_traced
-def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
+def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
     """`kernel[grid](*args, **kwargs)` for each item, as one launch where they are independent.
 
-    A list holds one value for each item. Anything else, a tuple too, is shared by all of them.
+    A list, or any other collection but a tuple, holds one value for each item. The rest is shared.
     A grid is a tuple, a number, or a function of the item's arguments. See docs/fuse.md.
     """
     if not isinstance(kernel, KernelInterface):
@@ -46,7 +49,8 @@ def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
     named = dict(zip(kernel.arg_names, args, strict=False))
     if twice := named.keys() & kwargs.keys():
         raise UsageError(f"{caller()}: `{min(twice)}` is given both by position and by name")
-    columns = {name: deferral.as_scalar(value) for name, value in (named | kwargs).items()}
+    grids = _column(grids)
+    columns = {name: _column(value) for name, value in (named | kwargs).items()}
     count = _count({"grids": grids, **columns})
     if symbolic.active():
         return rewrite.fused(lambda: _launch_each(kernel, grids, len(args), columns, count))[1]
@@ -73,6 +77,14 @@ def foreach(kernel: Any, grids: Any, /, *args: Any, **kwargs: Any) -> Fusion:
     return window.fusion
 
 
+def _column(value: Any) -> Any:
+    if type(value) in _AS_GIVEN:
+        return value
+    if isinstance(value, Iterable) and not isinstance(value, _SHARED):
+        return list(value)
+    return deferral.as_scalar(value)
+
+
 def _launch_each(kernel: Any, grids: Any, positional: int, columns: Columns, count: int) -> None:
     window: Any = deferral.listener() or SimpleNamespace()
     names = list(columns)[positional:]
@@ -82,6 +94,11 @@ def _launch_each(kernel: Any, grids: Any, positional: int, columns: Columns, cou
             kernel[grid](*values[:positional], **dict(zip(names, values[positional:], strict=True)))
         except Exception as error:
             error.add_note(f"in item {item} of `foreach`")
+            for name, value in columns.items():
+                if isinstance(value, tuple) and len(value) == count:
+                    error.add_note(
+                        f"`{name}` is a tuple, which all items share: pass a list instead"
+                    )
             raise
         finally:
             window.item = None
@@ -90,7 +107,10 @@ def _launch_each(kernel: Any, grids: Any, positional: int, columns: Columns, cou
 def _count(columns: Mapping[str, Any]) -> int:
     lengths = {name: len(value) for name, value in columns.items() if isinstance(value, list)}
     if not lengths:
-        raise UsageError(f"{caller()}: `foreach` needs a list among its grids and its arguments")
+        raise UsageError(
+            f"{caller()}: `foreach` needs a list among its grids and its arguments. "
+            "A tuple is shared by all items"
+        )
     short, long = min(lengths, key=lengths.__getitem__), max(lengths, key=lengths.__getitem__)
     if lengths[short] != lengths[long]:
         raise UsageError(

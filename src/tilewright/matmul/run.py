@@ -1,8 +1,10 @@
 """Plans and runs one matmul, below autograd."""
 
+from dataclasses import replace
+
 import torch
 
-from tilewright.capture import symbolic
+from tilewright.capture import deferral, symbolic
 from tilewright.hardware import Gpu
 from tilewright.matmul.exported import record_matmul
 from tilewright.matmul.job import Job, prepare_job, run_job
@@ -11,6 +13,10 @@ from tilewright.matmul.launcher import Prepared, signature
 from tilewright.matmul.operands import Options, describe, wants_tf32
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.constraints import Constraints
+from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.problem import Problem
+from tilewright.matmul.planner.reject import objection_to
+from tilewright.matmul.planner.resources import program_count
 
 _jobs: Prepared[Job] = Prepared()
 
@@ -21,9 +27,11 @@ def run_matmul(
     if symbolic.active():
         return record_matmul(a, b, extras, options, constraints)
     others = [None if tensor is None else signature(tensor) for tensor in extras]
-    key = signature(a), signature(b), *others, options, constraints, wants_tf32(a)
-    device = a.get_device()
-    job = _jobs.find(key, device, lambda gpu: plan_job(gpu, a, b, extras, options, constraints))
+    fusing = deferral.listener() is not None
+    key = signature(a), signature(b), *others, options, constraints, wants_tf32(a), fusing
+    job = _jobs.find(
+        key, a.get_device(), lambda gpu: plan_job(gpu, a, b, extras, options, constraints, fusing)
+    )
     return run_job(job, a, b, extras)
 
 
@@ -34,6 +42,20 @@ def plan_job(
     extras: Extras,
     options: Options,
     constraints: Constraints,
+    fusing: bool = False,
 ) -> Job:
     operands = describe(a, b, extras, options, wants_tf32(a))
-    return prepare_job(operands, decide(operands.problem, gpu, dict(constraints)).plan, gpu)
+    plan = decide(operands.problem, gpu, dict(constraints)).plan
+    if fusing and "tma" not in dict(constraints):
+        plan = _fusible(operands.problem, plan, gpu)
+    return prepare_job(operands, plan, gpu)
+
+
+def _fusible(problem: Problem, plan: Plan, gpu: Gpu) -> Plan:
+    """A launch with descriptors cannot be fused, and one that leaves most SMs idle is worth it.
+
+    The tiles stay as they are, and with them the bits.
+    """
+    plain = replace(plan, tma=False)
+    is_small = program_count(problem, plan, gpu) <= gpu.sm_count // 2
+    return plain if is_small and objection_to(problem, plain, gpu) is None else plan
