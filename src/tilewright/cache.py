@@ -143,8 +143,8 @@ def _spare_dir(temporary: str) -> Path:
         status = folder.lstat()
         if status.st_uid == os.geteuid() and status.st_mode & 0o170777 == stat.S_IFDIR | 0o700:
             return folder
-    folder = Path(tempfile.mkdtemp(prefix="tilewright-", dir=temporary))
-    atexit.register(_remove, folder)
+    folder, owner = Path(tempfile.mkdtemp(prefix="tilewright-", dir=temporary)), os.getpid()
+    atexit.register(lambda: _remove(folder) if os.getpid() == owner else None)
     return folder
 
 

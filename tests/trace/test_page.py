@@ -286,6 +286,16 @@ def test_the_page_decodes_what_python_does(show, gpu, tmp_path, seed):
             assert access[3] == pytest.approx(record.sector_efficiency)
 
 
+def test_coverage_counts_just_the_live_rows_of_ragged_tiles(show, kernels):
+    a, b, out = (torch.zeros(40, 40, device="cuda") for _ in range(3))
+    with tw.trace() as trace:
+        kernels.matmul[2, 2](a, b, out, 21, 27, 16, BLOCK=16)
+    counts = show(trace).page.evaluate(
+        "started.then(({launch}) => [...coverage(launch, launch.tensors[2]).counts])"
+    )
+    assert counts == [1] * (21 * 27) + [0] * (1600 - 21 * 27)
+
+
 def test_coverage_equals_numpy(show, gpu, load_module):
     case = oracle.Case(3)
     with tw.trace(sample=1) as trace:
