@@ -32,4 +32,9 @@ def scale(x, n):
 def adder(n):
     x = torch.ones(n, device="cuda")
     out = torch.empty_like(x)
-    return lambda: add[(triton.cdiv(n, 1024),)](x, x, out, n)
+
+    def launch():
+        add[(triton.cdiv(n, 1024),)](x, x, out, n)
+
+    launch.out = out
+    return launch

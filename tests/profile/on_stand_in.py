@@ -22,17 +22,20 @@ def eager_work_is_timed_and_attributed(gpu):
     with tw.profile() as p:
         with tw.scope("a"):
             for _ in range(30):
+                with tw.scope("zero"):
+                    launch.out.zero_()
                 launch()
             with tw.scope("b"), torch.cuda.stream(side):
                 x.copy_(x @ x)
         gpu.submit("foreign", DRIVER)
+    assert launch.out.tolist() == [2] * 4000
     assert not p.predicted and p.notices == []
     add, mm = p.kernel("add"), p.kernel("void at::native::mm<float>(int)")
     assert (add.count, add.time_ns, add.flops, add.bytes) == (30, 30 * KERNEL_NS, 120e3, 1440e3)
     assert add.roofline_share == pytest.approx(32_000 / 3350 / KERNEL_NS)
     assert (mm.op, mm.flops, mm.time_ns) == ("aten::mm", 1024, KERNEL_NS)
     assert p.kernel("Memcpy DtoD").bytes == 512
-    assert (p.scope("a/b").total.count, p.scope("a").total.count) == (3, 33)
+    assert (p.scope("a/b").total.count, p.scope("a").total.count) == (3, 63)
     assert (p.kernel("foreign").counts, p.scopes[0].total.counts) == ("unknown", "partial")
     assert "aten::mm: mm" in str(p) and "roofline" in str(p).partition("\n")[0]
     events = json.loads(content(p, "perfetto"))["traceEvents"]

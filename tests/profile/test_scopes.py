@@ -196,12 +196,12 @@ def test_a_metric_inside_a_fused_function_sees_what_came_before_it():
 def test_an_autotuners_trials_stay_out_of_its_kernels_row():
     @triton.autotune([triton.Config({"B": b}) for b in (16, 32)], key=[], reset_to_zero=["x"])
     @triton.jit
-    def fill(x, B: tl.constexpr):
-        tl.store(x + tl.arange(0, B), 1.0, tl.arange(0, B) < 10)
+    def fill(x, length, B: tl.constexpr):
+        tl.store(x + tl.arange(0, B), 1.0, tl.arange(0, B) < tl.load(length))
 
     with tw.profile() as p:
-        fill[(1,)](torch.empty(10, device="cuda"))
-    assert (p.kernel("fill").count, p.kernel("fill").bytes) == (1, 40)
+        fill[(1,)](torch.empty(10, device="cuda"), torch.tensor(10, device="cuda"))
+    assert (p.kernel("fill").count, p.kernel("fill").bytes) == (1, 48)
 
 
 def test_other_profilers_are_refused_either_way():
@@ -219,6 +219,16 @@ def test_other_profilers_are_refused_either_way():
             proton.start()
         launch()
     assert p.kernel("add").count == 1
+
+
+def test_scopes_that_nest_too_deeply_are_refused(tmp_path):
+    @tw.scope("deeper")
+    def recurse():
+        recurse()
+
+    with tw.profile(tmp_path / "p.hatchet") as p, pytest.raises(tw.UsageError, match="100 deep"):
+        recurse()
+    assert len(p.scopes) == 101 and (tmp_path / "p.hatchet").exists()
 
 
 def test_misuse(tmp_path):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from tilewright.check.console import Console
+from tilewright.check.outputs import write_text
 from tilewright.check.render import Style
 from tilewright.cli import process, script
 from tilewright.cli.exit_code import ExitCode
@@ -128,7 +129,7 @@ def _report_on_stored(flags: argparse.Namespace, outputs: Sequence[Output]) -> i
         contents = [files.content(profile, output.kind) for output in outputs]
     for output, content in zip(outputs, contents, strict=True):
         if output.path:
-            files.write_text(output.path, content)
+            write_text(output.path, content)
         else:
             sys.stdout.write(content)
     print(text, file=stream)

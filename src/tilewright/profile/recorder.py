@@ -13,12 +13,15 @@ import numpy as np
 import torch
 
 from tilewright.capture import deferral
+from tilewright.capture.launcher import caller
 from tilewright.capture.probe import calls, cupti, launches, library
 from tilewright.capture.probe.library import probe
+from tilewright.errors import UsageError
 from tilewright.hardware import Gpu, gpu_from_properties
 from tilewright.profile import counting, metrics, registry, ring
 from tilewright.profile.graphs import Graphs
 from tilewright.profile.registry import Channel
+from tilewright.profile.result import MAX_DEPTH
 from tilewright.profile.ring_kernels import tilewright_push
 from tilewright.profile.roofline import Work
 from tilewright.profile.watch import watch
@@ -65,6 +68,10 @@ class Recorder:
         """Opens a scope on this thread. Returns the function that closes it."""
         outer = probe().tw_scope()
         scope = registry.paths.number((*registry.paths[outer & _SCOPE_BITS], name))
+        if len(path := registry.paths[scope]) > MAX_DEPTH:
+            raise UsageError(
+                f"{caller()}: scopes nest at most {MAX_DEPTH} deep: {path[-1]!r} is deeper"
+            )
         with self._lock:
             (self.graphs.capture() or self).entries[scope] += 1
         probe().tw_set_scope(self._visit(outer, scope))

@@ -6,7 +6,7 @@ They belong to the process, since a graph that one profile saw captured may be r
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from tilewright.profile.count.counter import Counter
 
@@ -56,8 +56,7 @@ class Site:
     failure: str = ""
 
 
-@dataclass(frozen=True)
-class Channel:
+class Channel(NamedTuple):
     """What the ring's records with one tag mean."""
 
     scope: int

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.profile.timeline import Timeline
 
 ScopePath = tuple[str, ...]
+MAX_DEPTH = 100  # of scopes. A replay puts those of its graph under its own
 
 # From best to worst. A total is as good as the worst of its parts.
 QUALITIES = ("exact", "declared", "estimate", "partial", "unknown")

@@ -7,7 +7,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.capture.launcher import caller
-from tilewright.capture.probe.launches import STREAM, Observed, Parameter, Run, launch_directly
+from tilewright.capture.probe.launches import (
+    STREAM,
+    Observed,
+    Parameter,
+    Run,
+    Shortcut,
+    launch_directly,
+)
+from tilewright.capture.probe.library import HIDDEN_SITE
 from tilewright.errors import UsageError
 from tilewright.profile import counting, registry
 from tilewright.profile.count.counter import Counter, derive
@@ -26,28 +34,37 @@ _compiled_counters: dict[object, Any] = {}
 
 def watch(recorder: "Recorder", observed: Observed) -> Run:
     """The function that stands in for a kernel's launcher."""
-    marks, launch = recorder.marks, observed.launch
+    marks, key = recorder.marks, _getter([])
+    launch, pick, constants = Shortcut(observed.launch, tuple, ())
     sites: dict[object, int] = {}  # only those that need nothing more than their mark
     watcher: _Watcher | None = None
-    key = _getter([])
 
     def run(*arguments: Any) -> None:
-        nonlocal watcher, key
-        mark = marks.site
-        if mark[0]:  # the launch is the profiler's own, a metadata hook's, or a trial
-            return launch(*arguments)
-        site = sites.get(key(arguments))
-        if site is None:
-            with marks.hidden():
-                watcher = watcher or _Watcher(recorder, observed)
-                site, key = watcher.before_launch(arguments), watcher.key
-            if watcher.is_plain:
-                sites[key(arguments)] = site
+        mark, site = marks.site, sites.get(key(arguments))
+        if mark[0] or site is None:
+            return run_with_care(arguments)
         mark[0] = site
         try:
-            launch(*arguments)
+            launch(*pick(arguments + constants))
         finally:
             mark[0] = 0
+
+    def run_with_care(arguments: Arguments) -> None:
+        nonlocal watcher, key, launch, pick, constants
+        mark = marks.site
+        if mark[0]:  # the launch is the profiler's own, a metadata hook's, or a trial
+            return observed.launch(*arguments)
+        try:
+            mark[0] = HIDDEN_SITE
+            watcher = watcher or _Watcher(recorder, observed)
+            site = mark[0] = watcher.before_launch(arguments)
+            observed.launch(*arguments)
+        finally:
+            mark[0] = 0
+        if watcher.is_plain:
+            if not sites:
+                key, (launch, pick, constants) = watcher.key, observed.shortcut(len(arguments))
+            sites[key(arguments)] = site
 
     return run
 
@@ -88,7 +105,7 @@ class _Watcher:
         self.is_plain = not (self._hook or self._is_live)
 
         values = [each.expression for each in parameters]
-        distinguishing = ["a[0]", "a[1]", "a[2]"] if counter else []
+        distinguishing = ["len(a)", "a[0]", "a[1]", "a[2]"] if counter else ["len(a)"]
         if counter:
             scalars = () if self._is_live else counter.inputs
             distinguishing += (values[place] for place in sorted({*scalars, *counter.addressing}))
@@ -155,7 +172,7 @@ class _Watcher:
         assert self._counter
         recorder, grid, stream = self._recorder, arguments[:STREAM], arguments[STREAM]
         ring, lane = recorder.ring(), recorder.graphs.lane()
-        key = self._kernel, ring, recorder.gpu
+        key = self._kernel, ring, recorder.gpu.name
         if key not in _compiled_counters:
             _compiled_counters[key] = counting.compile_with_commit(self._kernel)
         channel = Channel(recorder.scope(), site, None, False, len(self._counter.columns))

@@ -1,6 +1,7 @@
 """Puts a function of the caller's around every Triton launch, whoever makes it."""
 
 import contextlib
+import copy
 import functools
 import gc
 import operator
@@ -9,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.backends.compiler import Language
 from triton.backends.nvidia.driver import CudaLauncher
@@ -40,6 +41,14 @@ class Parameter:
     kind: str  # as Triton spells types: "i32", "*fp16"
 
 
+class Shortcut(NamedTuple):
+    """`function(*pick(arguments + constants))` makes a launch."""
+
+    function: Run
+    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    constants: tuple[Any, ...]
+
+
 @dataclass(frozen=True)
 class Observed:
     """One compiled kernel, as one launcher calls it."""
@@ -67,6 +76,26 @@ class Observed:
             return found
         places = enumerate(found, _FIRST_STATIC_VALUE)
         return [Parameter(f"a[{place}]", each.kind) for place, each in places]
+
+    def shortcut(self, count: int) -> Shortcut:
+        """For launches with this many arguments.
+
+        Unless a kernel needs scratch memory, Triton's launcher only reorders its arguments for a
+        function in C. Calling that at once saves about the time that observing a launch takes.
+        """
+        launcher: Any = getattr(self.launch, "__self__", None)
+        extras = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+        if type(launcher) is not CudaLauncher or any(getattr(launcher, e, 0) for e in extras):
+            return Shortcut(self.launch, tuple, ())
+        given, passed, spy = tuple(object() for _ in range(count)), list[Any](), copy.copy(launcher)
+        spy.launch = lambda *arguments: passed.extend(arguments)
+        _CALLS[CudaLauncher](spy, *given)
+        places: dict[int, int | slice] = {id(each): at for at, each in enumerate(given)}
+        for at, each in enumerate(passed, count):
+            is_rest = type(each) is tuple and each == given[_FIRST_VALUE:]
+            places.setdefault(id(each), slice(_FIRST_VALUE, count) if is_rest else at)
+        pick = operator.itemgetter(*(places[id(each)] for each in passed))
+        return Shortcut(launcher.launch, pick, tuple(passed))
 
     def metadata_hook(self) -> Callable[[Sequence[Any]], Any] | None:
         """Calls the kernel's `launch_metadata` for a launcher's arguments, if it has one."""

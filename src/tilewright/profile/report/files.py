@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.check.outputs import STDOUT, require_writable
+from tilewright.check.outputs import STDOUT, require_writable, write_text
 from tilewright.errors import UsageError
 from tilewright.profile.report.hatchet import hatchet_json
 from tilewright.profile.report.page import page_html
@@ -70,11 +70,3 @@ def write_all(profile: Profile, outputs: Sequence[Output]) -> None:
         for output in outputs:
             if output.path:
                 stack.callback(write, profile, output)
-
-
-def write_text(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UsageError
-from tilewright.profile.result import QUALITIES, Device, Metric, Profile, Rank, Row, Scope
+from tilewright.profile.result import (
+    MAX_DEPTH,
+    QUALITIES,
+    Device,
+    Metric,
+    Profile,
+    Rank,
+    Row,
+    Scope,
+)
 
 FORMAT, VERSION = "tilewright-profile", 1
 _MAX_BYTES = 1 << 30
@@ -86,6 +95,7 @@ def load(path: str | os.PathLike[str]) -> Profile:
         sound = all(row.counts in QUALITIES for row in rows) and len(peaks) > 1 and min(peaks) > 0
         places = {scope.path: place for place, scope in enumerate(profile.scopes)}
         is_tree = all(places.get(path[:-1], at) < at for path, at in places.items() if path)
+        sound &= all(len(path) <= 2 * MAX_DEPTH for path in places)
         if not (sound and is_tree and places.get(()) == 0 and len(places) == len(profile.scopes)):
             raise TypeError("its parts do not fit together")
     except KeyError as error:
