@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @triton.jit
@@ -76,8 +77,9 @@ def scalars_kernel(
         tl.store(real + n, tl.cast(reals[n], tl.float64))
 
 
-def scalars(x, n, r, flag):
-    whole, real = x.new_empty(13, dtype=torch.int64), x.new_empty(6, dtype=torch.float64)
+def scalars(x, n, r, flag, whole=None, real=None):
+    if whole is None:
+        whole, real = x.new_empty(13, dtype=torch.int64), x.new_empty(6, dtype=torch.float64)
     integers = flag, n % 100 - 50, n % 200, n % 999, n % 60000, n % 7919, n % 2**32, n, 2**63 + 5, 1
     nested = 7, (r / 3, x.shape[0]), x
     scalars_kernel[(1,)](whole, real, *integers, None, r, r, r, r, nested, SCALE=3)
@@ -92,14 +94,12 @@ def tile_kernel(source, out, rows, columns, BLOCK: tl.constexpr):
     target.store(corner, source.load(corner) * 2)
 
 
-def doubled_by_tiles(x, **options):
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
-    out, (rows, columns) = torch.empty_like(x), x.shape
+def doubled_by_tiles(x, out=None):
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=x.device))
+    out, (rows, columns) = torch.empty_like(x) if out is None else out, x.shape
     grid = triton.cdiv(rows, 16), triton.cdiv(columns, 16)
     source = TensorDescriptor.from_tensor(x, [16, 16])
-    tile_kernel[grid](source, out, rows, columns, 16, **options)
+    tile_kernel[grid](source, out, rows, columns, 16)
     return out
 
 

@@ -28,7 +28,7 @@ from tilewright.export.project import Choices, Project, Recipe, write_project
 from tilewright.export.schedule import schedule
 from tilewright.export.source import limits_of
 from tilewright.export.targets import local_gpu, parse_target
-from tilewright.export.weights import lay_out, write_weights
+from tilewright.export.weights import lay_out, require_no_addresses, write_weights
 from tilewright.hardware import find_gpu
 
 
@@ -94,6 +94,8 @@ def export(
     kernels = build_kernels(program)
     borrows = jit and path is None  # it then works on the captured tensors themselves, as `fn` does
     schedules = schedule(program, kernels, folds=not borrows)
+    if not borrows:
+        require_no_addresses(program.constants, schedules)
     weights = lay_out(fn, program.constants, schedules.mentioned, store=not borrows)
     title = _title(fn)
     parts = program, kernels, schedules, weights

@@ -64,7 +64,7 @@ def capture(function: Callable[..., Any], inputs: Inputs, target: Target) -> Pro
         Setting(gpu, constants, on_gpu, own is not None and own.arch == gpu.arch, on_need)
         for gpu in target.gpus
     ]
-    with hooks.installed(), contextlib.ExitStack() as stack:
+    with hooks.installed(target.gpus[0]), contextlib.ExitStack() as stack:
         while True:  # each rerun redirects another file, or widens the form of a result
             with contextlib.suppress(Rerun):
                 paths = tuple(explore(subject, inputs.example, setting) for setting in settings)

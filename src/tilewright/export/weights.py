@@ -15,6 +15,8 @@ import torch
 from tilewright.capture.symbolic import views
 from tilewright.capture.symbolic.constants import Captured, storage_bytes
 from tilewright.capture.symbolic.program import Buffer, View
+from tilewright.errors import UnsupportedError
+from tilewright.export.schedule import Schedules
 
 _MAGIC = b"tilewright weights 1\n"
 _ALIGNMENT = 256
@@ -59,6 +61,26 @@ def lay_out(function: Any, captured: Sequence[Captured], used: Set[Buffer], stor
     for block in blocks:
         digest.update(storage_bytes(block.storage).numpy() if block.literal else b"")
     return Weights(blocks, offsets, constants, stored_bytes, end * bool(blocks), digest.hexdigest())
+
+
+def require_no_addresses(captured: Sequence[Captured], schedules: Schedules) -> None:
+    """A table of pointers that was made beforehand would point at nothing in another process."""
+    for plan in schedules.by_path.values():
+        for step in filter(plan.uses.is_wild, plan.path.steps):
+            mentioned = plan.uses.mentions(step)
+            tables = (t for c in captured if c.buffer in mentioned for t, _ in c.tensors.values())
+            if any(map(_holds_addresses, tables)):
+                raise UnsupportedError(
+                    f"{step.line}: a kernel follows pointers, and a captured tensor of its holds "
+                    "addresses of this process. Build that table inside the function"
+                )
+
+
+def _holds_addresses(tensor: torch.Tensor) -> bool:
+    if tensor.dtype not in (torch.int64, torch.uint64):
+        return False
+    words = tensor.view(torch.int64)
+    return bool(((words >= 1 << 24) & (words < 1 << 48)).any())
 
 
 def _is_zeros(storage: torch.UntypedStorage) -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
-from triton.compiler import CompiledKernel
+from triton.compiler import CompiledKernel, make_backend
 from triton.runtime.autotuner import Autotuner
 
 from tilewright.capture.compiled import NOMINAL_REGISTERS, options_of
@@ -135,7 +136,7 @@ def _cuda_answers() -> dict[str, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
+def installed(gpu: Gpu) -> Iterator[None]:
     drivers = type(triton.runtime.driver)
     active = vars(drivers)["active"]
     call_constexpr = type(triton.next_power_of_2).__call__
@@ -152,6 +153,9 @@ def installed() -> Iterator[None]:
         return record_tuned(tuner, args, kwargs)
 
     with _one_at_a_time, contextlib.ExitStack() as stack:
+        # Triton 3.9 warns once that its default for FP fusion will change. A library keeps its own.
+        with warnings.catch_warnings(action="ignore"):
+            make_backend(gpu_target(gpu)).parse_options({})
         for patch in (
             replaced(drivers, "active", property(driver)),
             _when_recording(triton.JITFunction, "run", _run),

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.capture.launcher import caller
 from tilewright.capture.symbolic import expr, signature
+from tilewright.capture.symbolic.binaries import compile_ttir
 from tilewright.capture.symbolic.expr import Expr, Value, apply, is_static
 from tilewright.capture.symbolic.numbers import as_int, unwrap
 from tilewright.capture.symbolic.program import Launch, Specialization, Variant
@@ -18,6 +19,7 @@ from tilewright.capture.symbolic.signature import Memory, leaves, map_leaves, sy
 LARGEST_BLOCK = 16384
 _LARGEST_BLOCK_ON_CPU = 1 << 18  # where a large tile is as quick to build as a small one
 _MAX_SETTINGS = 64
+_MAX_EXACT_VARIANTS = 16
 _MAX_SMALL_RANGE = 16
 _DECLARED_BELOW = 2**31 - 1
 
@@ -38,15 +40,15 @@ def record_launch(
     choices = _choices([leaf for leaf in leaves(compile_time) if isinstance(leaf, Expr)])
 
     variants: list[Variant] = []
-    own = None
-    for setting, is_own in _settings(choices):
+    own, settings = None, list(_settings(choices))
+    for setting, is_own in settings:
         chosen = expr.all_of(_has_value(atom, value) for atom, value in setting.items())
         try:
             settle = functools.partial(map_leaves, functools.partial(_settled, setting))
             known = {k: settle(v) if k in fixed else v for k, v in arguments.items()}
             known_options = {name: settle(value) for name, value in options.items()}
             with recorder.assuming(chosen):
-                kernels = _kernels(function, known, known_options, fixed, is_own)
+                kernels = _kernels(function, known, known_options, fixed, is_own, len(settings))
                 bound = [signature.bind(kernel.source, known.values()) for kernel in kernels]
             shown = {k: known[k] if k in fixed else v for k, v in call.arguments.items()}
             sizes = _grid(grid(shown) if callable(grid) else grid) if grid is not None else None
@@ -216,6 +218,7 @@ def _kernels(
     options: Mapping[str, Any],
     fixed: set[str],
     is_own: bool,
+    settings: int,
 ) -> list[Specialization]:
     """From the kernel that assumes the most to the one that assumes nothing."""
     recorder = current()
@@ -234,20 +237,6 @@ def _kernels(
     ones = unsettled(apply("eq", number, 1) for number in numbers)
     narrow = unsettled(apply("fits32", number) for number in numbers)
 
-    own = frozenset(filter(recorder.hint, pointers | multiples | ones | narrow) if is_own else ())
-    assumptions = [pointers | multiples, pointers, multiples, frozenset()]
-    if recorder.few_variants:
-        assumptions = [pointers | multiples, frozenset()]
-    assumptions += [own - narrow] * is_own
-    assumptions.sort(key=lambda assumed: (not assumed & ones, -len(assumed)))
-    if not recorder.setting.specializes:
-        assumptions = [frozenset()]
-    own_widths = own & narrow if is_own else narrow
-    in_order = sorted(narrow, key=lambda condition: condition.text)
-    widths = [narrow, *(narrow - {each} for each in in_order), frozenset()]
-    if len(narrow) > 3 or recorder.few_variants:
-        widths = [narrow, frozenset()]
-
     def kernel(assumed: frozenset[Expr]) -> Specialization:
         def holds(condition: Value) -> bool:
             condition = recorder.simplify(condition)
@@ -255,5 +244,36 @@ def _kernels(
 
         return signature.specialize(function, arguments, options, holds)
 
+    own = frozenset(filter(recorder.hint, pointers | multiples | ones | narrow) if is_own else ())
+    own_widths = own & narrow if is_own else narrow
+    both = sorted(pointers | multiples, key=lambda condition: condition.text)
+    room = _MAX_EXACT_VARIANTS if is_own else _MAX_SETTINGS // settings
+    assumptions = [frozenset(both), pointers, multiples, frozenset()]
+    if not recorder.setting.specializes:
+        assumptions, own = [frozenset()], frozenset()
+    elif recorder.few_variants:
+        assumptions = [frozenset(both), frozenset()]
+    elif 2 < 2 ** len(both) <= min(room, _MAX_EXACT_VARIANTS) and _sums_lanes(kernel(own_widths)):
+        subsets = (itertools.combinations(both, count) for count in range(len(both) + 1))
+        assumptions = list(map(frozenset, itertools.chain(*subsets)))
+    assumptions += [own - narrow] * is_own
+    assumptions.sort(key=lambda assumed: (not assumed & ones, -len(assumed)))
+    in_order = sorted(narrow, key=lambda condition: condition.text)
+    widths = [narrow, *(narrow - {each} for each in in_order), frozenset()]
+    if len(narrow) > 3 or recorder.few_variants:
+        widths = [narrow, frozenset()]
     sets = dict.fromkeys([*(each | own_widths for each in assumptions), *widths])
     return list(dict.fromkeys(map(kernel, sets)))
+
+
+def _sums_lanes(kernel: Specialization) -> bool:
+    """Then its last bits depend on how wide its loads are, so each case wants Python's kernel."""
+
+    def look() -> bool:
+        try:
+            ttir = compile_ttir(kernel)
+        except Exception:  # building it will say why
+            return False
+        return '"arith.addf"' in ttir and ('"tt.reduce"' in ttir or '"tt.scan"' in ttir)
+
+    return bool(current().remember(("sums", id(kernel.source.fn)), look))

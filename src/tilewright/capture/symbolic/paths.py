@@ -6,10 +6,12 @@ other side of a guard, we look for sizes that keep the guards before it and brea
 
 import collections
 import contextlib
+import contextvars
 import gc
 import itertools
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, Protocol
 
 import torch
@@ -28,7 +30,7 @@ MAX_PATHS = 32
 _MAX_RUNS = 160
 _MAX_FIXED_VALUES = 16
 _MAX_TRIES = 4000
-_OURS = ("/tilewright/", "/triton/", "/torch/", "contextlib.py")
+_OURS = ("/tilewright/", "/triton/", "/torch/", "contextlib.py", "<string>")
 
 Assignment = dict[Symbol, Any]
 
@@ -91,7 +93,8 @@ def _run(subject: Subject, assignment: Assignment, setting: Setting, is_example:
     try:
         with standing_for(setting.gpu, recorder), torch.no_grad(), set_wrap_triton_enabled(False):
             with Recording():
-                result = subject.call()
+                # The allocator that it may give Triton is forgotten, with the tensors it holds.
+                result = contextvars.copy_context().run(subject.call)
             result = subject.settle(result)
         if recorder.refusals:
             raise recorder.refusals[0]
@@ -130,7 +133,7 @@ def _described(error: Exception) -> str:
     own = [frame for frame in frames if not any(part in frame.filename for part in _OURS)]
     frame = (own or frames)[-1]
     reason = str(error).partition("\n")[0] or f"`{frames[-1].line}` fails"
-    return f"{frame.filename}:{frame.lineno}: {type(error).__name__} (in one such call: {reason})"
+    return f"{PurePath(frame.filename).name}:{frame.lineno}: {type(error).__name__} (in one such call: {reason})"
 
 
 def _holds(conditions: Sequence[Value], assignment: Mapping[Symbol, Any]) -> bool:

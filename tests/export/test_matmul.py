@@ -1,0 +1,69 @@
+"""`tw.matmul` and `tw.moe` as launches."""
+
+import itertools
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.export.conftest import assert_same, random
+from tilewright.hardware import find_gpu
+from tilewright.matmul import exported
+from tilewright.matmul.planner.choose import decide
+from tilewright.matmul.planner.problem import Problem
+
+
+def half(*shape):
+    return random(*shape, dtype=torch.float16) / 4
+
+
+def test_a_matmul_of_any_sizes(built):
+    def function(a, b, bias):
+        return tw.matmul(a, b, bias=bias, activation="gelu", batch_invariant=True)
+
+    library = built(function, half(8, 64), half(64, 32), half(32))
+    assert library.callbacks == []
+    for m, k, n in (
+        (8, 64, 32),
+        (0, 4, 4),
+        (1, 1, 1),
+        (5, 0, 3),
+        (4, 16, 0),
+        (33, 65, 17),
+        (130, 64, 8),
+    ):
+        a, b, bias = half(m, k), half(k, n), half(n)
+        expected = torch.nn.functional.gelu(a.float() @ b.float() + bias)
+        torch.testing.assert_close(library(a, b, bias).float(), expected, rtol=2e-3, atol=2e-3)
+    with pytest.raises(tw.UnsupportedError, match="columns, but `b` has"):
+        library(half(2, 3), half(4, 5), half(5))
+
+
+@pytest.mark.any_triton
+def test_experts_and_computed_scales_need_no_callback(built):
+    up, down = half(4, 32, 64), half(4, 32, 32)
+    counts = torch.tensor([1, 0, 2, 1], device="cuda")
+
+    def function(x, logits):
+        y = tw.moe(x, up, down, logits=logits, top_k=2)
+        narrow, scales = tw.matmul(y, down, rows_per_expert=counts, out_scale="row")
+        return y, narrow.view(torch.uint8), scales
+
+    tokens = {0: ("tokens", range(201))}
+    library = built(function, half(8, 32), half(8, 4), dynamic={"x": tokens, "logits": tokens})
+    assert library.callbacks == []
+    for count in 8, 0, 1, 200:
+        assert_same(function, library, half(count, 32), half(count, 4))
+
+
+@pytest.mark.any_triton
+def test_ranges_of_rows_split_sums_as_python_does():
+    gpu, sizes = find_gpu("h100"), {"n": 768, "k": 3072}
+    dtypes = dict.fromkeys(("dtype", "weight_dtype", "out_dtype"), "fp32")
+    rows = [m for m in exported._ROWS if m <= 128]
+    ranges = exported._plan_ranges(Problem(m=48, **sizes, **dtypes), gpu, rows, ())
+    assert len(ranges) > 2 and all(a[0] < b[0] for a, b in itertools.pairwise(ranges))
+    for m in range(1, 129):
+        plan = next(plan for most, plan in ranges if m <= most)
+        own = decide(Problem(m=m, **sizes, **dtypes), gpu, {}).plan
+        assert plan == own if m == 48 else plan.split_k == own.split_k
