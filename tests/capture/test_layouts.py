@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 import torch
 
-from tilewright.capture.layouts import Lookalikes
+from tilewright.capture.layouts import read_layouts
 
 
 def tensors():
@@ -16,7 +15,8 @@ def tensors():
 
 def test_tensors_of_the_same_layouts_give_their_addresses():
     others = tensors()
-    addresses = np.frombuffer(Lookalikes(tensors()).addresses(others), np.int64)
+    layouts, addresses = read_layouts(others)
+    assert layouts == read_layouts(tensors())[0]
     assert addresses.tolist() == [tensor.data_ptr() for tensor in others]
 
 
@@ -32,17 +32,16 @@ class Subclass(torch.Tensor):
         *(torch.ones(3, 4).as_subclass(Subclass), None, 7),
     ],
 )
-def test_anything_else_gives_none(other):
+def test_anything_else_differs(other):
     changed = tensors()
     changed[1] = other
-    assert Lookalikes(tensors()).addresses(changed) is None
+    assert (read_layouts(changed) or [None])[0] != read_layouts(tensors())[0]
 
 
 def test_a_tensor_that_changes_under_its_object_is_noticed():
     own = tensors()
-    like = Lookalikes(own)
+    layouts, _ = read_layouts(own)
     own[1].data = torch.ones(3, 4)
-    assert np.frombuffer(like.addresses(own), np.int64)[1] == own[1].data_ptr()
-    own[1].data = own[1].data.view(torch.int32).float().view(4, 3)
-    assert like.addresses(own) is None
-    assert like.addresses(own[:2]) is None
+    assert read_layouts(own)[1][1] == own[1].data_ptr()
+    own[1].data = own[1].data.view(4, 3)
+    assert read_layouts(own)[0] != layouts

@@ -1,6 +1,6 @@
 import pytest
 
-from tilewright.fuse import batch
+from tilewright.fuse import batch, schedule
 
 
 @pytest.fixture
@@ -14,4 +14,5 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(batch, "compile_ir", record)
     monkeypatch.setattr(batch, "_kernels", type(batch._kernels)(list))
+    monkeypatch.setattr(schedule, "_schedules", type(schedule._schedules)())
     return modules

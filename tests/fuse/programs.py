@@ -15,18 +15,22 @@ def buffers(seed):
     return [torch.randn(_LENGTH, generator=generator).cuda() for _ in range(_BUFFERS)]
 
 
-def run(seed, memory, steps=30, reads_numbers=True):
-    """Changes `memory`, and returns the tensors and numbers that it computed on the way."""
+def run(seed, memory, steps=30, reads_numbers=True, moved=(None, 0), gain=1.0):
+    """Changes `memory`, and returns the tensors and numbers that it computed on the way.
+
+    `moved` names a step, and how far its views are shifted. `gain` multiplies every scalar.
+    """
     rng, seen = random.Random(seed), []
 
     def views(*sizes):
         """They never overlap each other, as that would be a race within one launch."""
         places = rng.sample(range(_BUFFERS), len(sizes))
-        starts = (rng.choice([0, 0, 64, 128, 256, rng.randrange(512)]) for _ in sizes)
+        shift = moved[1] * (step == moved[0])
+        starts = (rng.choice([0, 0, 64, 128, 256, rng.randrange(512)]) + shift for _ in sizes)
         return [memory[b][at : at + n] for b, at, n in zip(places, starts, sizes, strict=True)]
 
-    for _ in range(steps):
-        n, scalar = rng.choice([1, 64, 64, 64, 100, 128]), rng.uniform(-1, 1)
+    for step in range(steps):  # noqa: B007 (`views` reads it)
+        n, scalar = rng.choice([1, 64, 64, 64, 100, 128]), gain * rng.uniform(-1, 1)
         x, y = views(n, n)
         match rng.randrange(12):
             case 0 | 1 | 2:

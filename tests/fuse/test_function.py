@@ -1,5 +1,6 @@
 """`tw.fuse` keeps a function's meaning, and fuses what it can."""
 
+import random
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ import tilewright as tw
 from benchmarks import random_kernels
 from tests.fuse import programs
 from tests.fuse.kernels import affine, axpy, copy_tile, row_sums, square_product, through_table
+from tilewright.fuse import schedule
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -301,3 +303,32 @@ def test_small_matmuls_share_launches_and_keep_their_bits(cuda):
     for _ in range(2):
         assert all(map(torch.equal, fused(), run()))
         assert fused.launches == 2, fused.explain()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_schedule_is_taken_again_only_by_work_that_overlaps_alike(cuda, monkeypatch, seed):
+    planned, plan = [], schedule._plan
+    monkeypatch.setattr(schedule, "_plan", lambda *args: planned.append(args) or plan(*args))
+    held, rng = [], random.Random(seed)
+    for turn in range(12):
+        moved = (None, 0) if turn < 2 else (rng.randrange(12), rng.choice([1, 32, 64, 200]))
+        options = {"steps": 12, "moved": moved, "gain": 1 + turn / 8}
+        plain, fused = programs.buffers(turn), programs.buffers(turn)
+        held.append(fused)  # so that the next buffers lie elsewhere
+        expected = programs.flattened(plain, programs.run(seed, plain, **options))
+        planned.clear()
+        seen = tw.fuse(programs.run)(seed, fused, **options)
+        assert torch.equal(programs.flattened(fused, seen), expected)
+        assert turn != 1 or not planned
+
+
+def test_a_temporary_that_is_kept_this_time_is_stored(cuda):
+    @tw.fuse
+    def halve(xs, keep):
+        halves = torch._foreach_mul(xs, 0.5)
+        torch._foreach_sub_(xs, halves)
+        return halves if keep else None
+
+    xs = [torch.full((size,), 8.0, device="cuda") for size in (3, 70)]
+    assert halve(xs, False) is None
+    assert torch.cat(halve(xs, True)).tolist() == [2.0] * 73

@@ -148,7 +148,7 @@ def _heard_function(original: Callable[..., Any]) -> Callable[..., Any]:
         hearing = None if warmup else _thread.listener
         if hearing:
             args = tuple(map(as_scalar, args))
-            kwargs = {name: as_scalar(value) for name, value in kwargs.items()}
+            kwargs = kwargs and {name: as_scalar(value) for name, value in kwargs.items()}
         found = hearing and specialize(function, args, kwargs, current_device())
         if not hearing or not found:
             return original(function, *args, grid=grid, warmup=warmup, **kwargs)

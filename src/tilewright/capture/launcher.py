@@ -21,6 +21,7 @@ from tilewright.hardware import Gpu
 from tilewright.ir.location import Frame
 
 _LIBRARIES = frozenset({"triton", "torch", "tilewright", "contextlib", "functools"})
+_library_modules: set[str] = set()  # those seen so far
 _DESCRIPTOR_BYTES = 128
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -92,8 +93,11 @@ def _grid(*sizes: int) -> tuple[int, int, int]:
 def caller() -> Frame:
     """The innermost frame of the user's code, or the outermost frame if there is none."""
     frame = sys._getframe(1)
-    while (_in_library(frame) or _wraps_a_kernel(frame)) and frame.f_back is not None:
-        frame = frame.f_back
+    while (outer := frame.f_back) is not None:
+        module = frame.f_globals.get("__name__")
+        if module not in _library_modules and not (_in_library(frame) or _wraps_a_kernel(frame)):
+            break
+        frame = outer
     return Frame(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -101,7 +105,9 @@ def _in_library(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__")
     if module is None:  # torch.compile makes its wrappers with `exec`
         return frame.f_code.co_filename.startswith(("<", *torch.__path__))
-    return module.partition(".")[0] in _LIBRARIES
+    if module.partition(".")[0] in _LIBRARIES:
+        _library_modules.add(module)
+    return module in _library_modules
 
 
 def _wraps_a_kernel(frame: FrameType) -> bool:

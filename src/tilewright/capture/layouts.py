@@ -1,7 +1,8 @@
-"""Follows a list of tensors from call to call, in native code, since the host is the bottleneck."""
+"""Reads a list of tensors in native code, since the host is the bottleneck of small launches."""
 
 import ctypes
 import functools
+from array import array
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,31 +13,21 @@ import torch
 from tilewright.errors import SetupError
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_FIXED_WORDS = 4
+_WORDS_PER_TENSOR, _SPARE_WORDS = 20, 128  # eight dimensions on average
 # In the order of `Interfaces` in layouts.cpp.
 _QUERIES = "layout dtype device_type device_index dim data_ptr sizes strides".split()  # noqa: SIM905
+_ZERO = array("q", [0])
 
 
-class Lookalikes:
-    """Stands for the dtypes, devices, shapes and strides of some plain, strided tensors."""
+def read_layouts(values: list[Any]) -> tuple[bytes, "array[int]"] | None:
+    """Bytes that differ wherever a dtype, a device, a shape or a stride does, and the addresses.
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._count = len(tensors)
-        self._addresses = (c_int64 * len(tensors))()
-        self._layouts = (c_int64 * sum(_FIXED_WORDS + 2 * each.dim() for each in tensors))()
-        self._read = _reader()
-        self._expected = self._layouts_of(tensors)
-
-    def addresses(self, values: list[Any]) -> bytes | None:
-        """As int64. None unless `values` are tensors just like those."""
-        if len(values) != self._count or not self._expected:
-            return None
-        return bytes(self._addresses) if self._layouts_of(values) == self._expected else None
-
-    def _layouts_of(self, values: list[Any]) -> bytes | None:
-        capacity = len(self._layouts)
-        used = self._read(values, self._count, self._addresses, self._layouts, capacity)
-        return bytes(self._layouts) if used == capacity else None
+    None unless all of `values` are plain, strided tensors.
+    """
+    count = len(values)
+    addresses, layouts = _ZERO * count, _ZERO * (count * _WORDS_PER_TENSOR + _SPARE_WORDS)
+    used = _reader()(values, count, addresses.buffer_info()[0], *layouts.buffer_info())
+    return None if used < 0 else (layouts[:used].tobytes(), addresses)
 
 
 @functools.cache

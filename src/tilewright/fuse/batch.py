@@ -65,7 +65,7 @@ def _hints_for(body: Body, wanted: set[Form], earlier: set[Form]) -> list[Hints]
 
 
 class Batch:
-    """A fused launch. It holds no tensor, and `rows` may be changed between launches."""
+    """A fused launch. It holds no tensor, and is launched with a copy of `rows` with new words."""
 
     def __init__(self, group: Group, calls: Sequence[Call], device: int) -> None:
         kernel, choices = _kernel_for(group, {(call.body, call.hints) for call in calls}, device)
@@ -86,9 +86,9 @@ class Batch:
     def position(self, row: int, parameter: int) -> int:
         return row * self._width + HEADER_WORDS + parameter
 
-    def launch(self, views: Iterable[tuple[int, Pointer]]) -> None:
+    def launch(self, words: np.ndarray, views: Iterable[tuple[int, Pointer]]) -> None:
         """`views` gives the tensor at each position that has an address. Only a check reads it."""
-        rows = tables.upload(self.rows, self._device)
+        rows = tables.upload(words, self._device)
         if tables.launches_are_inspected():
             tables.describe(rows, views)
         self._run(self._owners(), rows)

@@ -48,13 +48,14 @@ class Body:
         return max(valid, key=int.bit_count, default=None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
     """How the launches of one specialisation become calls of a body."""
 
     body: Body
     parameters: Sequence[Parameter]
     hints: Hints
+    writes: bytes  # for each parameter, whether the kernel writes through it
     obstacle: str | None  # why it cannot be fused
 
 
@@ -76,7 +77,8 @@ def _bind(kernel: Specialization) -> Binding:
         _bits([p.may_be_divisible and p.kind[0] in "*iu" for p in parameters]),
     )
     hints = _bits([parameter.divisible for parameter in parameters]) & body.hintable
-    return Binding(body, parameters, hints, _obstacle(body.effects, parameters, options))
+    writes = bytes(parameter.position in body.effects.writes for parameter in parameters)
+    return Binding(body, parameters, hints, writes, _obstacle(body.effects, parameters, options))
 
 
 def _sizes_of_one(kernel: Specialization) -> frozenset[int]:

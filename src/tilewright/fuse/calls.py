@@ -1,9 +1,10 @@
-"""Turns a launch into a piece of work."""
+"""Puts off a launch."""
 
 import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,15 +12,51 @@ from tilewright.capture import tables
 from tilewright.capture.arguments import pointer_to
 from tilewright.capture.deferral import Grid, Run
 from tilewright.capture.specialization import Specialization
-from tilewright.fuse.body import binding_of
+from tilewright.fuse.body import Binding, binding_of
 from tilewright.fuse.order import Span
-from tilewright.fuse.work import MAX_PROGRAMS, Call, Solitary, extent_bytes, word_of
+from tilewright.fuse.pending import Pending
+from tilewright.fuse.work import MAX_PROGRAMS, Call, Solitary, Work, extent_bytes, word_of
 from tilewright.ir.location import Frame
 
 _MAX_HEIGHT = 65535  # of a grid, and its depth
 
 
-def work_of(
+class _Launch(NamedTuple):
+    binding: Binding
+    grid: Grid
+    caller: Frame
+    item: int | None
+    first_slot: int
+    obstacle: str | None
+    run: Callable[[], object] | None  # if there is an obstacle
+
+    def work(self, pending: Pending, number: int) -> Iterator[Work]:
+        body, parameters = self.binding.body, self.binding.parameters
+        slots = range(self.first_slot, self.first_slot + len(parameters))
+        words = pending.words[slots.start : slots.stop]
+        spans = [
+            Span(word, word + extent, bool(pending.writes[slot]), f"`{_name(each, self.item)}`")
+            for each, slot, word in zip(parameters, slots, words, strict=True)
+            if (extent := pending.extents[slot])
+        ]
+        basics = body.name, self.caller, spans
+        if self.obstacle:
+            yield Solitary(*basics, self.obstacle, functools.partial(_run_entry, number))
+        else:
+            hints = self.binding.hints
+            yield Call(*basics, body, hints, self.grid, words, slots, parameters, self.item)
+
+
+def _run_entry(number: int, pending: Any) -> None:
+    pending.entries[number].run()
+
+
+def _name(parameter: Any, item: int | None) -> str:
+    return parameter.name if item is None else f"{parameter.name}[{item}]"
+
+
+def put_off_launch(
+    pending: Pending,
     kernel: Specialization,
     grid: Grid,
     values: Sequence[Any],
@@ -27,43 +64,50 @@ def work_of(
     caller: Frame,
     device: int,
     item: int | None,
-    keep: Callable[[torch.Tensor], object],
-) -> Call | Solitary | str:
-    """If the launch cannot even be put off, the reason. `keep` holds a tensor's memory."""
+) -> str | None:
+    """Returns the reason if it cannot be put off."""
     binding = binding_of(kernel)
-    body, effects = binding.body, binding.body.effects
+    effects = binding.body.effects
     if effects.unbounded:
         return effects.unbounded
-    inspected, suffix = tables.launches_are_inspected(), "" if item is None else f"[{item}]"
-    words, spans, views = [], [], {}
-    for at, parameter in enumerate(binding.parameters):
+    inspected, first_slot = tables.launches_are_inspected(), len(pending.words)
+    words, extents, views = [], [], {}
+    for parameter in binding.parameters:
         value = values[parameter.path[0]]
         for index in parameter.path[1:]:
             value = value[index]
-        is_descriptor = parameter.kind.startswith("tensordesc")
+        is_descriptor = parameter.kind[0] == "t"
         if parameter.kind[0] != "*" and not is_descriptor:
             words.append(0 if binding.obstacle else word_of(parameter.kind, value))
+            extents.append(0)
             continue
         tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
         if not isinstance(tensor, torch.Tensor) or tensor.get_device() != device:
             return f"`{parameter.name}` is not a tensor on the current GPU"
-        address = tensor.data_ptr()
-        words.append(address)
-        if address:
-            keep(tensor)
-            end = address + (_descriptor_bytes(value) if is_descriptor else extent_bytes(tensor))
-            if parameter.position in effects.writes or parameter.position in effects.reads:
-                writes = parameter.position in effects.writes
-                spans.append(Span(address, end, writes, f"`{parameter.name}{suffix}`"))
         if inspected and not is_descriptor:
-            views[at] = pointer_to(parameter.name + suffix, value)
+            views[first_slot + len(words)] = _always(pointer_to(_name(parameter, item), value))
+        words.append(address := tensor.data_ptr())
+        if address and (
+            parameter.position in effects.writes or parameter.position in effects.reads
+        ):
+            pending.keep(tensor, address)
+            extents.append(_descriptor_bytes(value) if is_descriptor else extent_bytes(tensor))
+        else:
+            extents.append(0)
 
-    if obstacle := binding.obstacle or _grid_obstacle(grid):
-        frozen = _frozen(tuple(values))
-        return Solitary(body.name, caller, spans, obstacle, lambda: run(frozen))
-    return Call(
-        body.name, caller, spans, body, binding.hints, grid, words, views, binding.parameters, item
-    )
+    obstacle = binding.obstacle or _grid_obstacle(grid)
+    later = functools.partial(run, _frozen(tuple(values))) if obstacle else None
+    pending.entries.append(_Launch(binding, grid, caller, item, first_slot, obstacle, later))
+    pending.keys.append((binding, grid, caller.file, caller.line, item))
+    pending.words.extend(words)
+    pending.extents.extend(extents)
+    pending.writes += binding.writes
+    pending.views |= views
+    return None
+
+
+def _always(value: Any) -> Callable[[], Any]:
+    return lambda: value
 
 
 def _grid_obstacle(grid: Grid) -> str | None:

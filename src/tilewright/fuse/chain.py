@@ -4,16 +4,15 @@ import functools
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.capture.launch import Pointer as View
 from tilewright.fuse.body import Body
 from tilewright.fuse.effects import effects_of
 from tilewright.fuse.formulas import OPERANDS, evaluate
 from tilewright.fuse.order import Order
-from tilewright.fuse.work import Call, Memory, Step, Work, word_of
+from tilewright.fuse.work import Memory, Step, Work
 from tilewright.ir.build import Builder, function
 from tilewright.ir.location import Frame
 from tilewright.ir.nodes import Module, Value
@@ -55,7 +54,7 @@ class Chain(NamedTuple):
 
     name: str
     body: Body
-    operands: list[Memory | float]
+    operands: list[Any]
 
 
 def levels_of(
@@ -87,11 +86,11 @@ def chain_of(steps: Sequence[Step], is_needed: Callable[[Step], bool]) -> Chain 
     """`is_needed` says whether anything will see a step's result. None if nothing sees any."""
     count = steps[0].out.elements
     numbers: dict[tuple[int, torch.dtype, int], int] = {}
-    values: list[Memory | float] = []
+    values: list[Any] = []
     loaded: set[int] = set()
     last_writers: dict[int, Step] = {}
 
-    def number_of(value: Memory | float) -> int:
+    def number_of(value: Any) -> int:
         number = (
             numbers.setdefault(value[:3], len(values)) if isinstance(value, Memory) else len(values)
         )
@@ -118,22 +117,6 @@ def chain_of(steps: Sequence[Step], is_needed: Callable[[Step], bool]) -> Chain 
     passed = [value for value, slot in zip(values, slots, strict=True) if slot.passed]
     name = "pointwise " + ", ".join(step.name for step in steps)
     return Chain(name, _body(tuple(lines), slots), passed)
-
-
-def call_of(chain: Chain, first: Step, view_of: Callable[[str, Memory], View] | None) -> Call:
-    count = first.out.elements
-    words, views, hints = [count], {}, int(count % 16 == 0)
-    for at, value in enumerate(chain.operands, 1):
-        if not isinstance(value, Memory):
-            words.append(word_of("fp64", value))
-            continue
-        hints |= (value.address % 16 == 0) << at
-        if view_of:
-            views[at] = view_of(f"operand {at - 1}", value)
-        words.append(value.address)
-    grid = -(-count // BLOCK), 1, 1
-    hints &= chain.body.hintable
-    return Call(chain.name, first.caller, (), chain.body, hints, grid, words, views)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ import numpy as np
 import triton
 from torch import Tensor
 
-from tilewright.capture.layouts import PLAIN, Lookalikes
+from tilewright.capture.layouts import PLAIN, read_layouts
 from tilewright.fuse.work import extent_bytes
 
 _INT32 = np.iinfo(np.int32)
@@ -64,21 +64,21 @@ class Integers:
 
 class Tensors:
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._like = Lookalikes(tensors)
+        read = read_layouts(tensors)
+        self._layouts, self._addresses = read if read else (b"", array("q"))
         self.words = np.array(list(map(Tensor.data_ptr, tensors)), np.int64)
-        self._addresses, self._unaligned = self.words.tobytes(), _unaligned(self.words)
+        self._unaligned = _unaligned(self.words)
         self.extents = np.array(list(map(extent_bytes, tensors)), np.int64)
 
     def update(self, tensors: list[Any]) -> bool:
-        addresses = self._like.addresses(tensors)
-        if addresses == self._addresses:
-            return True
-        if addresses is None:
+        read = read_layouts(tensors)
+        if read is None or read[0] != self._layouts:
             return False
-        words = np.frombuffer(addresses, np.int64)
-        if _unaligned(words) != self._unaligned:
-            return False
-        self._addresses, self.words = addresses, words
+        if read[1] != self._addresses:
+            words = np.frombuffer(read[1], np.int64)
+            if _unaligned(words) != self._unaligned:
+                return False
+            self._addresses, self.words = read[1], words
         return True
 
 

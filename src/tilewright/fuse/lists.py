@@ -65,7 +65,6 @@ def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
             _launch_each(kernel, grids, len(args), columns, count)
             return Fusion()
         window = Window()
-        window.batches = []
         with deferral.deferring(window):
             _launch_each(kernel, grids, len(args), columns, count)
         window.settle("the last item")

@@ -36,6 +36,7 @@ class Recognised:
     name: str
     in_place: bool
     listed: bool  # a `_foreach_` op
+    arguments: tuple[str, ...]  # those that are operands
     items: list[tuple[Match, list[Any]]]  # with the operands, in which a scalar is a float
 
 
@@ -51,7 +52,7 @@ class _Shape:
 
 
 @functools.cache
-def _shape_of(op: Any) -> _Shape | None:
+def shape_of(op: Any) -> _Shape | None:
     schema = schema_of(op)
     name = schema.name.removeprefix("aten::")
     base = name.removeprefix("_foreach_").removesuffix("_")
@@ -70,7 +71,7 @@ def recognise(
 
     The `device` is -1 where an export with no GPU lets the CPU stand in for one.
     """
-    shape = _shape_of(op)
+    shape = shape_of(op)
     if shape is None:
         return None
     given = dict(zip(shape.arguments, args, strict=False), **kwargs)
@@ -117,7 +118,8 @@ def recognise(
         (matches[kind], _operands(row, rule, matches[kind].formula))
         for kind, row in zip(kinds, rows, strict=True)
     ]
-    return Recognised(op.__name__.partition(".")[0], shape.in_place, shape.listed, items)
+    name = op.__name__.partition(".")[0]
+    return Recognised(name, shape.in_place, shape.listed, operands, items)
 
 
 def _calibrated(

@@ -132,8 +132,10 @@ class Repeat:
         self._grids = self._evaluated(grids, columns)
         fixed = all(type(grid) in (tuple, int) for grid in _listed(grids))
         self._given_grids = copy.copy(grids) if fixed else None
-        self._batches = [(b, _places(b, calls, followers)) for b, calls in window.batches or ()]
-        self.independence = _Independence([p for _, places in self._batches for p in places])
+        self._batches = [
+            (b, b.rows.copy(), _places(b, calls, followers)) for b, calls in window.batches
+        ]
+        self.independence = _Independence([p for *_, places in self._batches for p in places])
 
     def launch(self, grids: Any, columns: Columns) -> bool:
         """False, with nothing launched, if the items are not like those of before."""
@@ -148,12 +150,12 @@ class Repeat:
             return False
         if not self.independence.holds():
             return False
-        for batch, places in self._batches:
+        for batch, rows, places in self._batches:
             for place in places:
                 if place.filled_from is not place.column.words:
                     place.filled_from = place.column.words
-                    batch.rows[place.positions] = place.of_items(place.column.words)
-            batch.launch(_views(places, columns))
+                    rows[place.positions] = place.of_items(place.column.words)
+            batch.launch(rows, _views(places, columns))
         return True
 
     def _current_state(self) -> object:
@@ -183,9 +185,8 @@ def repeat_of(
     kernel: Any, grids: Any, columns: Columns, count: int, window: Window
 ) -> Repeat | None:
     """None unless the window's launches are all fused ones, of a kernel that nothing wraps."""
-    if type(kernel) is not triton.JITFunction or not 0 < window.fusion.launches == len(
-        window.batches or ()
-    ):
+    are_all_fused = 0 < window.fusion.launches == len(window.batches)
+    if type(kernel) is not triton.JITFunction or not are_all_fused:
         return None
     declared = {parameter.name: parameter for parameter in kernel.params}
     followers = {

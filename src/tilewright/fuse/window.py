@@ -2,36 +2,28 @@
 
 import contextlib
 import functools
-import math
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tilewright.capture import tables
-from tilewright.capture.claim import Claim
 from tilewright.capture.deferral import Grid, Run
-from tilewright.capture.launch import Pointer
 from tilewright.capture.launcher import caller
 from tilewright.capture.layouts import PLAIN
 from tilewright.capture.schemas import schema_of
 from tilewright.capture.specialization import Specialization
 from tilewright.capture.streams import current_device, raw_stream
+from tilewright.fuse import ops
 from tilewright.fuse.batch import Batch
-from tilewright.fuse.calls import work_of
-from tilewright.fuse.chain import call_of, levels_of
-from tilewright.fuse.explain import Fusion, Made, conflict_text, made_of, op_text
-from tilewright.fuse.formulas import operands_of
-from tilewright.fuse.order import Order, Span, order_of
-from tilewright.fuse.partition import partition
-from tilewright.fuse.pointwise import Recognised, recognise
-from tilewright.fuse.work import MAX_PROGRAMS, Call, Memory, Solitary, Step, Work, extent_bytes
+from tilewright.fuse.calls import put_off_launch
+from tilewright.fuse.explain import Fusion, Made, made_of, op_text
+from tilewright.fuse.pending import Pending
+from tilewright.fuse.schedule import schedule_of
+from tilewright.fuse.work import Call, Work, extent_bytes
 from tilewright.hardware import Gpu, gpu_from_properties
 
-_MAX_PROGRAMS_TOGETHER = 4 * MAX_PROGRAMS
 _MEMORY_SHARE = 8  # work is submitted once it keeps this part of the GPU's memory from being freed
 _MAX_LEFT_OUT = 20
 
@@ -41,19 +33,12 @@ class Window:
 
     def __init__(self) -> None:
         self.item: int | None = None  # of the `foreach` that is making the launches
-        self.batches: list[tuple[Batch, list[Call]]] | None = None  # set it to have them kept
+        self.batches: list[tuple[Batch, list[Call]]] = []
         self._made: list[Made] = []
         self._left_out: dict[str, None] = {}
         self._interruption: str | None = None
         self._place = 0, 0  # the device and the stream of the work that is waiting
-        self._clear()
-
-    def _clear(self) -> None:
-        self.work: list[Work] = []
-        self._storages: dict[int, Claim] = {}
-        self._temporaries: set[int] = set()
-        self._allocated_bytes = 0
-        self._edges, self._indexed = array("q"), 0  # the spans of the work so far, for numpy
+        self._pending = Pending()
 
     @property
     def fusion(self) -> Fusion:
@@ -63,32 +48,31 @@ class Window:
         if 0 in grid:
             return
         device, place = self._follow_stream(), caller()
-        piece = tables.obstacle() or work_of(
-            kernel, grid, values, run, place, device, self.item, self._keep
+        obstacle = tables.obstacle() or put_off_launch(
+            self._pending, kernel, grid, values, run, place, device, self.item
         )
-        if isinstance(piece, Work):
-            self.work.append(piece)
-            return
-        name = kernel.source.name
-        self.settle(f"{op_text(name, place)}, where {piece}")
-        run(values)
-        self._made.append(made_of([Work(name, place, ())], [f"is not fused: {piece}"]))
+        if obstacle:
+            name = kernel.source.name
+            self.settle(f"{op_text(name, place)}, where {obstacle}")
+            run(values)
+            self._made.append(made_of([Work(name, place, ())], [f"is not fused: {obstacle}"]))
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        device = current_device()
-        found = None if tables.obstacle() else recognise(op, args, kwargs, device)
-        if isinstance(found, Recognised):
-            results = self._put_off(found)
-            if results is not None:
-                return results[0] if not found.listed else None if found.in_place else results
-            found = "its operands overlap in part"
+        found = None if tables.obstacle() else ops.find(op, args, kwargs, current_device())
+        if isinstance(found, ops.Found):
+            self._follow_stream()
+            result = ops.put_off_op(self._pending, found, caller())
+            self._limit_memory()
+            return result
         if found and len(self._left_out) < _MAX_LEFT_OUT:
             self._left_out[f"{op_text(op.__name__, caller())}: {found}"] = None
-        if self.work and self._must_precede(op, args, kwargs):
+        if self._pending.entries and self._must_precede(op, args, kwargs):
             self.settle(f"{op_text(op.__name__, caller())}, which may need what came before")
         result = op(*args, **kwargs)
-        if self.work and type(result) is Tensor and result.is_cuda and not schema_of(op).aliases:
-            self._note_allocation(result)
+        is_new = type(result) is Tensor and result.is_cuda and not schema_of(op).aliases
+        if is_new and self._pending.entries:
+            self._pending.allocated_bytes += result.numel() * result.itemsize
+            self._limit_memory()
         return result
 
     def _must_precede(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -111,73 +95,34 @@ class Window:
         return False
 
     def _conflicts_with(self, tensor: Tensor, writes: bool) -> bool:
-        for piece in self.work[self._indexed :]:
-            for span in piece.spans:
-                self._edges.extend(span[:3])
-        self._indexed = len(self.work)
-        begins, ends, written = np.frombuffer(self._edges, np.int64).reshape(-1, 3).T
         begin = tensor.data_ptr()
-        overlaps = (begins < begin + extent_bytes(tensor)) & (begin < ends)
-        return bool((overlaps if writes else overlaps & (written > 0)).any())
+        return self._pending.conflicts_with(begin, begin + extent_bytes(tensor), writes=writes)
 
-    def _put_off(self, op: Recognised) -> list[Tensor] | None:
-        """The op's results, which are yet to be computed. None if it must be left to torch."""
-        self._follow_stream()
-        if op.in_place and any(_overlaps_in_part(operands) for _, operands in op.items):
-            return None
-        place, results = caller(), []
-        for match, (first, *others) in op.items:
-            result = first if op.in_place else torch.empty_like(first, dtype=match.dtype)
-            results.append(result)
-            if not result.numel():
-                continue
-            out = self._memory(result)
-            inputs = [first if "a" in operands_of(match.formula) else None, *others]
-            operands = [self._memory(x) if isinstance(x, Tensor) else x for x in inputs]
-            spans = [_span(x, out, writes=False) for x in operands if isinstance(x, Memory)]
-            spans.append(_span(out, out, writes=True))
-            self.work.append(Step(op.name, place, spans, match.formula, operands, out))
-            if not op.in_place:
-                self._temporaries.add(out.storage)
-                self._note_allocation(result)
-        return results
-
-    def _keep(self, tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        if id(storage) not in self._storages:
-            self._storages[id(storage)] = Claim(storage)
-        return id(storage)
-
-    def _memory(self, tensor: Tensor) -> Memory:
-        return Memory(tensor.data_ptr(), tensor.dtype, tensor.numel(), self._keep(tensor))
-
-    def _note_allocation(self, tensor: Tensor) -> None:
-        self._allocated_bytes += tensor.numel() * tensor.itemsize
-        if self._allocated_bytes > self._gpu.memory_bytes // _MEMORY_SHARE:
+    def _limit_memory(self) -> None:
+        if self._pending.allocated_bytes > self._gpu.memory_bytes // _MEMORY_SHARE:
             self.settle(f"new tensors took 1/{_MEMORY_SHARE} of the GPU's memory")
 
     def _follow_stream(self) -> int:
         """Work is only fused with that of the same stream. Gives the current device."""
         device = current_device()
         place = device, raw_stream(device)
-        if self.work and place != self._place:
+        if self._pending.entries and place != self._place:
             self.settle("a change of stream")
-        if not self.work:
+        if not self._pending.entries:
             self._place, self._stream = place, torch.cuda.current_stream()
             self._gpu = _gpu_of(tables.compilation_key(device))
         return device
 
     def settle(self, reason: str) -> None:
-        if not self.work:
+        if not self._pending.entries:
             return
-        work, order = self.work, order_of([piece.spans for piece in self.work])
-        try:
-            with self._on_its_stream():
-                for number, level in enumerate(self._levels(order)):
-                    cause = order.causes.get(number)
-                    self._submit(level, conflict_text(cause, work) if cause else self._interruption)
-        finally:
-            self._clear()
+        pending, self._pending = self._pending, Pending()
+        with self._on_its_stream():
+            schedule = schedule_of(pending, self._place[0], self._gpu, self._interruption)
+            for action in schedule.actions:
+                action(pending)
+        self._made += schedule.made
+        self.batches += schedule.batches
         self._interruption = f"comes after {reason}"
 
     def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
@@ -185,63 +130,6 @@ class Window:
         if (device, raw_stream(device)) == self._place:
             return contextlib.nullcontext()
         return torch.cuda.stream(self._stream)
-
-    def _levels(self, order: Order) -> list[list[Work]]:
-        dropped = {key for key in self._temporaries if self._storages[key].is_last()}
-        view_of = self._view_of if tables.launches_are_inspected() else None
-        return levels_of(self.work, order, dropped, functools.partial(call_of, view_of=view_of))
-
-    def _view_of(self, name: str, memory: Memory) -> Pointer:
-        storage, dtype = self._storages[memory.storage].storage, memory.dtype
-        layout = str(dtype).removeprefix("torch."), dtype.itemsize, (memory.elements,), (1,)
-        return Pointer(name, memory.address, *layout, storage.data_ptr(), storage.nbytes(), storage)
-
-    def _submit(self, level: Sequence[Work], cause: str | None) -> None:
-        calls = [piece for piece in level if isinstance(piece, Call)]
-        for group in partition(tuple({call.body: None for call in calls}), self._gpu):
-            apart = group.apart
-            for part in _parts([call for call in calls if call.body in group.bodies]):
-                batch = Batch(group, part, self._place[0])
-                batch.launch(
-                    (batch.position(row, at), view)
-                    for row, call in enumerate(part)
-                    for at, view in call.views.items()
-                )
-                self._made.append(made_of(part, [cause, apart and f"stands apart: {apart}"]))
-                if self.batches is not None:
-                    self.batches.append((batch, part))
-                cause, apart = None, f"a launch has at most {_MAX_PROGRAMS_TOGETHER} programs"
-        for piece in level:
-            if isinstance(piece, Solitary):
-                piece.run()
-                self._made.append(made_of([piece], [f"is not fused: {piece.reason}"]))
-
-
-def _parts(calls: list[Call]) -> Iterator[list[Call]]:
-    start = programs = 0
-    for index, call in enumerate(calls):
-        if programs + math.prod(call.grid) > _MAX_PROGRAMS_TOGETHER:
-            yield calls[start:index]
-            start, programs = index, 0
-        programs += math.prod(call.grid)
-    yield calls[start:]
-
-
-def _span(memory: Memory, out: Memory, *, writes: bool) -> Span:
-    end = memory.address + memory.elements * memory.dtype.itemsize
-    lanes = memory[:3] if memory.elements == out.elements else None
-    return Span(memory.address, end, writes, "a tensor", lanes)
-
-
-def _overlaps_in_part(operands: Sequence[Any]) -> bool:
-    out, *others = (value for value in operands if isinstance(value, Tensor))
-    begin, end = out.data_ptr(), out.data_ptr() + out.nbytes
-    for other in others:
-        start = other.data_ptr()
-        same = start == begin and other.dtype == out.dtype and other.numel() == out.numel()
-        if not same and start < end and begin < start + other.nbytes:
-            return True
-    return False
 
 
 @functools.cache

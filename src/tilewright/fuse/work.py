@@ -1,15 +1,14 @@
 """The pieces of work that can be put off: fusible calls, other launches, and pointwise ops."""
 
-import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from tilewright.capture.deferral import Grid
-from tilewright.capture.launch import Pointer
 from tilewright.capture.specialization import Parameter
 from tilewright.fuse.body import Body, Hints
 from tilewright.fuse.order import Span
@@ -17,6 +16,7 @@ from tilewright.ir.location import Frame
 
 # The table of owners takes four bytes a program, and a launch this large gains nothing by fusion.
 MAX_PROGRAMS = 1 << 22
+_INT32, _INT32_LIMIT = struct.Struct("i"), 1 << 31
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Call(Work):
     hints: Hints
     grid: Grid
     words: Sequence[int]  # one for each parameter
-    views: Mapping[int, Pointer]  # by parameter, and only if launches are inspected
+    slots: Sequence[int | None]  # where each word comes from, unless it is a constant
     parameters: Sequence[Parameter] = ()
     item: int | None = None  # of a `foreach`
 
@@ -40,7 +40,7 @@ class Call(Work):
 @dataclass(slots=True)
 class Solitary(Work):
     reason: str
-    run: Callable[[], object]
+    run: Callable[..., object]
 
 
 class Memory(NamedTuple):
@@ -49,7 +49,8 @@ class Memory(NamedTuple):
     address: int
     dtype: torch.dtype
     elements: int
-    storage: int  # its key among the storages that are kept alive
+    storage: int  # names it among those that may be dropped
+    slot: int = -1
 
 
 @dataclass(slots=True)
@@ -57,14 +58,16 @@ class Step(Work):
     """A pointwise op."""
 
     formula: str
-    operands: Sequence[Memory | float | None]  # None if the formula does not use it
+    operands: Sequence[Any]  # a `Memory`, what stands for a scalar, or None if it is not used
     out: Memory
 
 
 def word_of(kind: str, value: Any) -> int:
     """A scalar argument as the table holds it."""
+    if kind == "i32" and type(value) is int and -_INT32_LIMIT <= value < _INT32_LIMIT:
+        return value
     if kind == "fp32":
-        return struct.unpack("i", ctypes.c_float(value))[0]
+        return _INT32.unpack(array("f", [value]))[0]
     if kind == "fp64":
         return struct.unpack("q", struct.pack("d", value))[0]
     half = 1 << int(kind[1:]) - 1

@@ -1,0 +1,221 @@
+"""Puts off a pointwise op. One that has been seen before is taken a whole list at a time."""
+
+import functools
+from array import array
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.capture import tables
+from tilewright.capture.claim import Claim
+from tilewright.capture.launch import Pointer
+from tilewright.capture.layouts import read_layouts
+from tilewright.fuse.formulas import operands_of
+from tilewright.fuse.order import Span
+from tilewright.fuse.pending import Pending
+from tilewright.fuse.pointwise import Recognised, recognise, shape_of
+from tilewright.fuse.work import Memory, Step, Work
+from tilewright.ir.location import Frame
+
+_MAX_TEMPLATES = 4096
+
+Lanes = tuple[torch.dtype, int]  # and the number of elements
+
+
+@dataclass(frozen=True)
+class _Column:
+    """One operand of all the items, or their results."""
+
+    argument: str | None  # None for a default, or for new results
+    default: float
+    is_used: Sequence[bool]
+    lanes: Sequence[Lanes] | None  # None for scalars
+    extents: "array[int]"
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """What follows from an op and the layouts of its arguments."""
+
+    name: str
+    in_place: bool
+    listed: bool
+    first: str  # the argument that the results are like
+    formulas: Sequence[str]
+    operands: Sequence[_Column]
+    out: _Column
+
+
+class _Op(NamedTuple):
+    template: Template
+    caller: Frame
+    first_slot: int
+
+    def work(self, pending: Pending, number: int) -> Iterator[Work]:
+        template, count = self.template, len(self.template.formulas)
+        columns = list(enumerate([template.out, *template.operands]))
+
+        def value(at: int, column: _Column, item: int) -> Any:
+            slot = self.first_slot + at * count + item
+            if not column.is_used[item] or column.lanes is None:
+                return slot if column.is_used[item] else None
+            return Memory(pending.words[slot], *column.lanes[item], pending.words[slot], slot)
+
+        for item, formula in enumerate(template.formulas):
+            out, *operands = (value(at, column, item) for at, column in columns)
+            if out.elements:
+                spans = [_span(x, out, writes=False) for x in operands if isinstance(x, Memory)]
+                spans.append(_span(out, out, writes=True))
+                yield Step(template.name, self.caller, spans, formula, operands, out)
+
+
+def _span(memory: Memory, out: Memory, *, writes: bool) -> Span:
+    end = memory.address + memory.elements * memory.dtype.itemsize
+    lanes = memory[:3] if memory.elements == out.elements else None
+    return Span(memory.address, end, writes, "a tensor", lanes)
+
+
+class Found(NamedTuple):
+    """A call of a pointwise op."""
+
+    template: Template
+    given: dict[str, Any]  # with a list in place of a tensor
+    addresses: dict[str, "array[int]"]
+
+
+_templates: dict[Hashable, Template] = {}
+
+
+def find(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int) -> Found | str | None:
+    """None if the op is not pointwise, and the reason if it is but cannot be fused."""
+    shape = shape_of(op)
+    if shape is None:
+        return None
+    given, addresses = dict(zip(shape.arguments, args, strict=False), **kwargs), {}
+    key: list[Hashable] = [op, device]
+    for name, value in given.items():
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        if not values or not isinstance(values[0], Tensor):
+            is_setting = name not in shape.operands or name == "exponent"
+            key.append((name, isinstance(value, list | tuple), *map(type, values)))
+            key.append(tuple(values) if is_setting else None)
+            continue
+        if name == shape.operands[0] and values[0].get_device() != device:
+            return None
+        read = read_layouts(values)
+        if read is None or any(map(Tensor.is_neg, values)):
+            return "its operands are not plain tensors"
+        given[name], addresses[name] = values, read[1]
+        key.append((name, read[0], 0 in read[1] and bytes(map(bool, read[1]))))
+    if (template := _templates.get(whole := tuple(key))) is None:
+        recognised = recognise(op, args, kwargs, device)
+        if not isinstance(recognised, Recognised):
+            return recognised
+        if (template := _template_of(recognised, given)) is None:
+            return "a list holds both tensors and scalars"
+        if len(_templates) >= _MAX_TEMPLATES:
+            _templates.clear()
+        _templates[whole] = template
+    found = Found(template, given, addresses)
+    return "its operands overlap in part" if _overlaps_in_part(found) else found
+
+
+def _template_of(op: Recognised, given: dict[str, Any]) -> Template | None:
+    matches, rows = zip(*op.items, strict=True)
+    columns = []
+    for at, values in enumerate(zip(*rows, strict=True)):
+        is_used = [value is not None for value in values]
+        if at == 0:
+            is_used = ["a" in operands_of(match.formula) for match in matches]
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if tensors and len(tensors) < len(values):
+            return None
+        name = op.arguments[at] if at < len(op.arguments) else None
+        default = next((value for value in values if isinstance(value, float)), 0.0)
+        lanes = [(tensor.dtype, tensor.numel()) for tensor in tensors] or None
+        columns.append(
+            _column(None if given.get(name or "") is None else name, default, is_used, lanes)
+        )
+    while not any(columns[-1].is_used) and columns[1:]:
+        columns.pop()
+    lanes = [(match.dtype, row[0].numel()) for match, row in op.items]
+    out = _column(op.arguments[0] if op.in_place else None, 0.0, [True] * len(rows), lanes)
+    formulas = [match.formula for match in matches]
+    return Template(op.name, op.in_place, op.listed, op.arguments[0], formulas, columns, out)
+
+
+def _column(
+    argument: str | None, default: float, is_used: Sequence[bool], lanes: Sequence[Lanes] | None
+) -> _Column:
+    sizes = [dtype.itemsize * count for dtype, count in lanes] if lanes else [0] * len(is_used)
+    extents = array("q", [size * used for size, used in zip(sizes, is_used, strict=True)])
+    return _Column(argument, default, is_used, lanes, extents)
+
+
+def _overlaps_in_part(found: Found) -> bool:
+    """Whether an op in place reads an element of its result in another lane."""
+    template, out = found.template, found.template.out
+    for column in template.operands[1:] if template.in_place else ():
+        if column.lanes and column.argument and out.lanes:
+            begins, starts = found.addresses[template.first], found.addresses[column.argument]
+            starts = starts * (len(begins) // len(starts))
+            for at, (begin, start) in enumerate(zip(begins, starts, strict=True)):
+                overlaps = start < begin + out.extents[at] and begin < start + column.extents[at]
+                if overlaps and (start, column.lanes[at]) != (begin, out.lanes[at]):
+                    return True
+    return False
+
+
+def put_off_op(pending: Pending, found: Found, caller: Frame) -> Any:
+    """Gives the op's result, which is yet to be computed."""
+    template, given = found.template, found.given
+    results, count = given[template.first], len(template.formulas)
+    if template.in_place:
+        result_addresses = found.addresses[template.first]
+    else:
+        pairs = zip(results, template.out.lanes or (), strict=True)
+        results = [torch.empty_like(like, dtype=dtype) for like, (dtype, _) in pairs]
+        result_addresses = array("q", map(Tensor.data_ptr, results))
+        pending.temporaries += result_addresses
+        pending.allocated_bytes += sum(template.out.extents)
+
+    pending.entries.append(_Op(template, caller, len(pending.words)))
+    pending.keys.append((template, caller.file, caller.line))
+    _add_tensors(pending, template.out, results, result_addresses)
+    for column in template.operands:
+        value: Any = given[column.argument] if column.argument else column.default
+        if column.lanes and column.argument:
+            addresses = found.addresses[column.argument]
+            shared = count // len(addresses)
+            _add_tensors(pending, column, value * shared, addresses * shared)
+        else:
+            values = value if isinstance(value, list | tuple) else [value]
+            numbers = array("d", map(float, values) if any(column.is_used) else [0.0])
+            pending.words.frombytes((numbers * (count // len(numbers))).tobytes())
+            pending.extents += column.extents
+    pending.writes += b"\1" * count + bytes(count * len(template.operands))
+    return results[0] if not template.listed else None if template.in_place else results
+
+
+def _add_tensors(
+    pending: Pending, column: _Column, tensors: Sequence[Tensor], addresses: "array[int]"
+) -> None:
+    if not all(map(pending.claims.__contains__, addresses)):
+        for tensor, address in zip(tensors, addresses, strict=True):
+            pending.keep(tensor, address)
+    if tables.launches_are_inspected():
+        for item, (address, lanes) in enumerate(zip(addresses, column.lanes or (), strict=True)):
+            name = f"{column.argument or 'out'}[{item}]"
+            view = functools.partial(_flat_view, name, address, *lanes, pending.claims[address])
+            pending.views[len(pending.words) + item] = view
+    pending.words += addresses
+    pending.extents += column.extents
+
+
+def _flat_view(name: str, address: int, dtype: torch.dtype, count: int, claim: Claim) -> Pointer:
+    layout = str(dtype).removeprefix("torch."), dtype.itemsize, (count,), (1,)
+    storage = claim.storage
+    return Pointer(name, address, *layout, storage.data_ptr(), storage.nbytes(), storage)

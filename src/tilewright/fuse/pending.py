@@ -1,0 +1,56 @@
+"""The work that has been put off, as a row of words. Taking it apart is left until it is needed."""
+
+from array import array
+from collections.abc import Callable, Hashable, Iterator
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from tilewright.capture.claim import Claim
+from tilewright.capture.launch import Pointer
+from tilewright.fuse.work import Work
+
+
+class Entry(Protocol):
+    """A launch or a torch op."""
+
+    def work(self, pending: "Pending", number: int) -> Iterator[Work]: ...
+
+
+class Pending:
+    """Each argument has a slot, which is an index into `words`, `extents` and `writes`."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.keys: list[Hashable] = []  # all that the slots do not tell of an entry
+        self.words = array("q")  # as a table holds them
+        self.extents = array("q")  # the bytes that are touched at an address; 0 for anything else
+        self.writes = bytearray()
+        self.views: dict[int, Callable[[], Pointer]] = {}  # only if launches are inspected
+        self.claims: dict[int, Claim] = {}  # by address: they keep the memory from being reused
+        self.temporaries: list[int] = []  # the addresses of results that are yet to be computed
+        self.allocated_bytes = 0
+
+    def keep(self, tensor: Tensor, address: int) -> None:
+        if address not in self.claims:
+            self.claims[address] = Claim(tensor.untyped_storage())
+
+    def conflicts_with(self, begin: int, end: int, *, writes: bool) -> bool:
+        begins, extents = np.frombuffer(self.words, np.int64), np.frombuffer(self.extents, np.int64)
+        overlaps = (extents > 0) & (begins < end) & (begin - extents < begins)
+        return bool((overlaps if writes else overlaps & np.frombuffer(self.writes, bool)).any())
+
+    def layout(self) -> Hashable:
+        """The same wherever the tensors overlap each other, and are aligned, in the same way."""
+        extents = np.frombuffer(self.extents, np.int64)
+        begins = np.frombuffer(self.words, np.int64)[extents > 0]
+        order = begins.argsort(kind="stable")
+        in_order = begins[order]
+        starts_cluster = np.ones(len(order), bool)
+        reaches = np.maximum.accumulate(in_order + extents[extents > 0][order])
+        starts_cluster[1:] = in_order[1:] >= reaches[:-1]
+        firsts = np.empty_like(order)
+        firsts[order] = order[starts_cluster][starts_cluster.cumsum() - 1]
+        parts = extents, firsts, begins - begins[firsts], begins & 15 == 0
+        return tuple(part.tobytes() for part in parts)

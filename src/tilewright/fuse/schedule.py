@@ -1,0 +1,128 @@
+"""The launches that pending work becomes. Work that is like earlier work takes the same ones."""
+
+import collections
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilewright.capture import tables
+from tilewright.fuse.batch import Batch
+from tilewright.fuse.chain import BLOCK, Chain, levels_of
+from tilewright.fuse.explain import Made, conflict_text, made_of
+from tilewright.fuse.order import order_of
+from tilewright.fuse.partition import partition
+from tilewright.fuse.pending import Pending
+from tilewright.fuse.work import MAX_PROGRAMS, Call, Memory, Solitary, Step, Work
+from tilewright.hardware import Gpu
+
+_MAX_PROGRAMS_TOGETHER = 4 * MAX_PROGRAMS
+_MAX_REMEMBERED_WORDS, _WORDS_PER_SCHEDULE = 1 << 19, 1 << 9
+
+
+@dataclass
+class Schedule:
+    size_words: int
+    actions: list[Callable[[Pending], object]] = field(default_factory=list)
+    made: list[Made] = field(default_factory=list)
+    batches: list[tuple[Batch, list[Call]]] = field(default_factory=list)
+
+
+_lock = threading.Lock()
+_schedules: collections.OrderedDict[Hashable, Schedule] = collections.OrderedDict()
+
+
+def schedule_of(pending: Pending, device: int, gpu: Gpu, cause: str | None) -> Schedule:
+    """`cause` says why the first launch is not part of an earlier one."""
+    claims = pending.claims
+    dropped = [claims[address].is_last() for address in pending.temporaries]
+    key = tables.compilation_key(device), cause, *pending.keys, pending.layout(), bytes(dropped)
+    with _lock:
+        schedule = _schedules.pop(key, None)
+    if is_new := schedule is None:
+        gone = {at for at, is_gone in zip(pending.temporaries, dropped, strict=True) if is_gone}
+        schedule = _plan(pending, gone, device, gpu, cause)
+    with _lock:
+        _schedules[key] = schedule
+        if is_new:
+            _forget_oldest()
+    return schedule
+
+
+def _forget_oldest() -> None:
+    """All but the latest, if that alone is over the limit."""
+    sizes = [each.size_words + _WORDS_PER_SCHEDULE for each in _schedules.values()]
+    excess = sum(sizes) - _MAX_REMEMBERED_WORDS
+    for size in sizes[:-1]:
+        if excess > 0:
+            _schedules.popitem(last=False)
+            excess -= size
+
+
+def _plan(
+    pending: Pending, dropped: set[int], device: int, gpu: Gpu, cause: str | None
+) -> Schedule:
+    entries = enumerate(pending.entries)
+    work = [piece for number, entry in entries for piece in entry.work(pending, number)]
+    order, schedule = order_of([piece.spans for piece in work]), Schedule(len(pending.words))
+    as_call = functools.partial(_call_of, pending)
+    for number, level in enumerate(levels_of(work, order, dropped, as_call) if work else ()):
+        conflict = order.causes.get(number)
+        reason = conflict_text(conflict, work) if conflict else None if number else cause
+        _plan_level(schedule, level, device, gpu, reason)
+    return schedule
+
+
+def _plan_level(
+    schedule: Schedule, level: Sequence[Work], device: int, gpu: Gpu, cause: str | None
+) -> None:
+    calls = [piece for piece in level if isinstance(piece, Call)]
+    for group in partition(tuple({call.body: None for call in calls}), gpu):
+        apart = group.apart
+        for part in _parts([call for call in calls if call.body in group.bodies]):
+            batch = Batch(group, part, device)
+            pairs = [
+                (batch.position(row, at), slot)
+                for row, call in enumerate(part)
+                for at, slot in enumerate(call.slots)
+                if slot is not None
+            ]
+            places = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+            schedule.actions.append(functools.partial(_launch, batch, *places))
+            schedule.made.append(made_of(part, [cause, apart and f"stands apart: {apart}"]))
+            schedule.batches.append((batch, part))
+            cause, apart = None, f"a launch has at most {_MAX_PROGRAMS_TOGETHER} programs"
+    for piece in level:
+        if isinstance(piece, Solitary):
+            schedule.actions.append(piece.run)
+            schedule.made.append(made_of([piece], [f"is not fused: {piece.reason}"]))
+
+
+def _launch(batch: Batch, positions: np.ndarray, slots: np.ndarray, pending: Pending) -> None:
+    rows = batch.rows.copy()
+    rows[positions] = np.frombuffer(pending.words, np.int64)[slots]
+    pairs = zip(positions.tolist(), slots.tolist(), strict=True) if pending.views else ()
+    batch.launch(rows, ((at, pending.views[slot]()) for at, slot in pairs if slot in pending.views))
+
+
+def _call_of(pending: Pending, chain: Chain, first: Step) -> Call:
+    """A scalar operand is its slot."""
+    count = first.out.elements
+    slots = [value.slot if isinstance(value, Memory) else value for value in chain.operands]
+    words = [count, *(pending.words[slot] for slot in slots)]
+    hints = sum((word % 16 == 0) << at for at, word in enumerate(words)) & chain.body.hintable
+    grid = -(-count // BLOCK), 1, 1
+    return Call(chain.name, first.caller, (), chain.body, hints, grid, words, [None, *slots])
+
+
+def _parts(calls: list[Call]) -> Iterator[list[Call]]:
+    start = programs = 0
+    for index, call in enumerate(calls):
+        if programs + math.prod(call.grid) > _MAX_PROGRAMS_TOGETHER:
+            yield calls[start:index]
+            start, programs = index, 0
+        programs += math.prod(call.grid)
+    yield calls[start:]
