@@ -56,6 +56,14 @@ def test_times_are_those_of_the_targets_roofline(gpu, target):
     assert bool(p.notices) == (chosen.vendor == "amd")
 
 
+def test_copies_from_the_host_are_not_held_to_the_roofline(gpu):
+    with tw.profile() as p:
+        torch.ones(1000).cuda().clone().cpu()
+    rows = {row.name: (row.bytes, row.time_ns) for row in p.kernels}
+    assert rows == {"Memcpy HtoD": (4000, 0), "Memcpy DtoH": (4000, 0), "aten::copy_": (8000, 3)}
+    assert "have no predicted time" in str(p)
+
+
 def test_the_table(profile):
     lines = str(profile).splitlines()
     assert " ".join(lines[0].split()).endswith("FLOPs bytes ~distinct TFLOPS GB/s bound")

@@ -107,9 +107,13 @@ class _Rows:
         if total.site:
             return self._triton(total)
         call = self._call(total.call) if total.call else None
+        op = call.name if call else None
         if call and self._recorder.virtual and not call.launches_work:
             return None
-        row = self._timed(total, total.name or (call.name if call else ""), call and call.name)
+        if call and self._recorder.virtual and (copy := torch_ops.host_copy(call)):
+            row = self._timed(total, copy[0], op)
+            return self._counted(row, Work(bytes=copy[1] * total.count), "exact")
+        row = self._timed(total, total.name or op or "", op)
         if total.copied_bytes:
             traffic = total.copied_bytes * _COPY_TRAFFIC.get(total.name, 1)
             work = work_of(self._recorder.gpu, {}, traffic, traffic)
@@ -123,9 +127,10 @@ class _Rows:
             )
         return self._torch(total, row)
 
-    def _timed(self, total: Total, name: str, op: Any = None) -> Row:
-        times = {"time_ns": total.time_ns, "overlap_ns": total.overlap_ns}
-        return Row(name=name, op=op, count=total.count, **times)  # type: ignore[arg-type]
+    def _timed(self, total: Total, name: str, op: str | None = None) -> Row:
+        return Row(
+            name=name, op=op, count=total.count, time_ns=total.time_ns, overlap_ns=total.overlap_ns
+        )
 
     def _counted(self, row: Row, work: Work, quality: str, notes: Iterable[str] = ()) -> Row:
         return _with_work(replace(row, notes=tuple(notes)), work, quality, self._recorder.virtual)

@@ -80,6 +80,10 @@ class Graphs:
             return None
         return self._open.get(threading.get_ident()) or next(iter(self._open.values()), None)
 
+    def any_open(self) -> bool:
+        """While a capture is, calls of the driver on any thread may spoil it."""
+        return bool(self._open)
+
     def lane(self) -> Lane:
         return self.capture() or self._eager
 

@@ -180,7 +180,7 @@ class Recorder:
                 if overdue or any(buffer.is_filling() for buffer in ring.all_rings()):
                     self._drain()
                     drained_s = time.monotonic()
-                if probe().tw_submitted() > flushed + _FLUSH_EVERY:
+                if probe().tw_submitted() > flushed + _FLUSH_EVERY and not self.graphs.any_open():
                     flushed = probe().tw_submitted()
                     probe().tw_flush(False)
 

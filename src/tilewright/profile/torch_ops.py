@@ -29,6 +29,16 @@ def work_of_call(gpu: Gpu, call: Call) -> Work | None:
     return work_of(gpu, {_kind(call): flops} if flops else {}, size_bytes, size_bytes)
 
 
+def host_copy(call: Call) -> tuple[str, int] | None:
+    """What a GPU would call the op, and its bytes, if it copies to or from the host."""
+    if call.name != "aten::copy_" or not all(isinstance(t, TensorShape) for t in call.inputs[:2]):
+        return None
+    target, source = call.inputs[:2]
+    if target.on_gpu == source.on_gpu:
+        return None
+    return ("Memcpy HtoD", _bytes(target)) if target.on_gpu else ("Memcpy DtoH", _bytes(source))
+
+
 def _tensors(value: Any) -> Iterator[TensorShape]:
     if isinstance(value, list):
         yield from (tensor for each in value for tensor in _tensors(each))

@@ -59,7 +59,7 @@ def headings(profile: Profile) -> list[str]:
 
 
 def cells(profile: Profile, count: int, row: Row) -> list[str]:
-    timed = row.count and not (profile.predicted and row.roofline_ns is None)
+    timed = row.count and not (profile.predicted and not row.roofline_ns)
     return [
         f"{count:,}",
         say.duration(row.time_ns if timed else None),
@@ -90,6 +90,8 @@ def footnotes(profile: Profile, rows: Sequence[Row]) -> Iterator[str]:
         if row.overlap_ns > _OVERLAP_WORTH_A_NOTE * row.time_ns:
             share = say.percent(row.overlap_ns / max(row.time_ns, 1))
             yield f"`{name}` spends {share} of its time overlapping the kernel before it"
+    if profile.predicted and any(row.bytes and not row.roofline_ns for row in rows):
+        yield "Copies to and from the host have no predicted time, since the link is their limit."
     if not profile.predicted and any((row.roofline_share or 0) > 1 for row in rows):
         yield "Over 100%, data came from the L2 cache, or the distinct bytes are overestimated."
 
