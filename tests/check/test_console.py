@@ -14,6 +14,6 @@ def test_only_a_long_launch_shows_progress_and_a_log_gets_few_lines(monkeypatch)
             shown.progress(launch, tick, 100)
         shown.launch_ended()
     assert log.getvalue().splitlines() == [
-        "tilewright: checking add: 10 of 100 programs (10%)",
-        "tilewright: checking add: 60 of 100 programs (60%)",
+        "tilewright: running add: 10 of 100 programs (10%)",
+        "tilewright: running add: 60 of 100 programs (60%)",
     ]

@@ -50,7 +50,7 @@ class Console:
             if now < self._next_progress_s:
                 return
             share = done * 100 // max(total, 1)
-            text = f"checking {launch.kernel.name}: {done:,} of {total:,} programs ({share}%)"
+            text = f"running {launch.kernel.name}: {done:,} of {total:,} programs ({share}%)"
             if takes_escapes(self.stream):
                 print(f"\r\x1b[K{text}", end="", file=self.stream, flush=True)
                 self._line_is_open = True
