@@ -14,4 +14,4 @@ class SetupError(TilewrightError):
 
 
 class UnsupportedError(TilewrightError):
-    """The user's code holds a construct that cannot be checked."""
+    """The user's code holds a construct that the tool cannot handle."""

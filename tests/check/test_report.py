@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tilewright import Report
 from tilewright.capture import Tuning
 from tilewright.ir.location import Frame
@@ -29,6 +31,8 @@ def test_json_has_the_documented_keys_and_loses_nothing(make_finding):
     assert (data["version"], data["launches"], data["ok"]) == (1, 3, False)
     assert {"kind", "severity", "kernel", "file", "line", "message"} <= set(data["findings"][0])
     assert Report.from_json(data) == report
+    with pytest.raises(UsageError, match="version 2"):
+        Report.from_json(data | {"version": 2})
 
 
 def test_the_summary_says_what_was_not_checked():

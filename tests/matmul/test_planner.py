@@ -151,7 +151,12 @@ def test_the_command_gives_the_fields_as_json(capsys):
     arguments = "plan 64 4096 4096 --dtype fp16 --target sm_80 --constrain split_k=2 --json -"
     assert main(arguments.split()) == 0
     plan = tw.plan(64, 4096, 4096, dtype="fp16", target="a100", split_k=2)
-    assert asdict(plan).items() <= json.loads(capsys.readouterr().out).items()
+    stored = json.loads(capsys.readouterr().out)
+    assert asdict(plan).items() <= stored.items()
+    assert tw.Plan.from_json(stored) == plan
+    for damage, cause in ({"version": 2}, "version 2"), ({"block_m": None}, "`block_m`"):
+        with pytest.raises(tw.UsageError, match=cause):
+            tw.Plan.from_json(stored | damage)
 
 
 def test_the_command_explains_and_refuses(capsys):

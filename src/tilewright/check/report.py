@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.capture.launch import Tuning
 from tilewright.check import render
 from tilewright.check.finding import Finding
+from tilewright.errors import UsageError
 from tilewright.ir.location import Frame
 
 JSON_VERSION = 1
@@ -69,6 +70,11 @@ class Report:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Report":
         """The inverse of `to_json`."""
+        if data.get("version") != JSON_VERSION:
+            raise UsageError(
+                f"the report is of version {data.get('version')!r}, but this tilewright reads "
+                f"version {JSON_VERSION}"
+            )
         values = {each.name: data[each.name] for each in dataclasses.fields(cls)}
         for name in ("findings", "suppressed", "baselined"):
             values[name] = [_finding_from_json(finding) for finding in data[name]]

@@ -7,13 +7,13 @@ from tilewright.hardware import KIB
 from tilewright.matmul.planner import resources
 from tilewright.matmul.planner.choose import Decision
 from tilewright.matmul.planner.cost import Estimate
-from tilewright.matmul.planner.plan import Plan
+from tilewright.matmul.planner.plan import JSON_VERSION, Plan
 
 
 def as_json(decision: Decision, *, explain: bool) -> dict[str, Any]:
     plan, estimate = decision.ranked[0]
     document = {
-        "version": 1,
+        "version": JSON_VERSION,
         "target": decision.gpu.name,
         **asdict(plan),
         **_estimate_json(estimate),

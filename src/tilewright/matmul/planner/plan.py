@@ -1,10 +1,12 @@
 """How a matmul is tiled and launched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import UsageError
+
+JSON_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,16 @@ class Plan:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             require_valid_field(name, value)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Plan":
+        """The plan in what `tilewright plan --json` wrote."""
+        if data.get("version") != JSON_VERSION:
+            raise UsageError(
+                f"the plan is of version {data.get('version')!r}, but this tilewright reads "
+                f"version {JSON_VERSION}"
+            )
+        return cls(**{name: data.get(name) for name in _DOMAINS})  # type: ignore[arg-type]
 
 
 _Domain = tuple[type, Callable[[Any], bool], str]
