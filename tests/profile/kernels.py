@@ -19,6 +19,18 @@ def double_some(x, lengths):
     tl.store(at, tl.load(at, live) * 2, live)
 
 
+@triton.jit
+def take_tickets(counters, x, n, LOOPS: tl.constexpr, SHARED: tl.constexpr):
+    counter = counters if SHARED else counters + tl.program_id(0) // 8
+    ticket = tl.atomic_add(counter, 1)
+    if LOOPS:
+        while ticket < n:
+            tl.store(x + ticket, tl.load(x + ticket) * 2)
+            ticket = tl.atomic_add(counter, 1)
+    elif ticket < n:
+        tl.store(x + ticket, tl.load(x + ticket) * 2)
+
+
 def _described(grid, kernel, args):
     return {"name": f"scale[{args['n']}]", "flops16": 7 * args["n"], "first": args["x"][:2]}
 

@@ -81,6 +81,7 @@ def long_counts_move_to_the_gpu(gpu):
         with tw.profile() as p:
             kernels.adder(64_000)()
     assert (p.kernel("add").flops, p.kernel("add").counts) == (64_000, "exact")
+    assert gpu.last_launched == "tilewright_count"
 
 
 def trials_have_a_row_of_their_own(gpu):

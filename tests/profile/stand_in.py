@@ -138,6 +138,7 @@ class StandIn(TorchDispatchMode):
 
     def _launch(self, function, x, y, z, stream, addresses):
         kernel = self._kernels[function]
+        self.last_launched = kernel.name
         if function not in self._code:
             self._code[function] = Executable(compile_kernel(ttir_of(kernel)))
         code = self._code[function]

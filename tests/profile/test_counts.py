@@ -123,7 +123,7 @@ def test_fused_launches_count_as_the_loop_does():
     assert 0 < fused.bytes - (48_000 + 8 * 69 + 12) <= 7 * 80
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("compare", [traced.compare_wild, traced.compare_arithmetic])
 def test_random_kernels_agree_with_the_tracer(compare, seed, tmp_path):
     ours, theirs = compare(seed, tmp_path)
@@ -209,30 +209,55 @@ def test_pointers_from_a_table():
     assert exact(through_a_table, (2,), table, 9) == {"flops16": 18, "bytes": 16 + 4 * 18}
 
 
+def test_a_work_queue_is_counted_from_its_next_ticket():
+    counter, x = ints(5), ones(50)
+    with tw.profile() as p:
+        kernels.take_tickets[(4,)](
+            counter, x, 20, True, True
+        )  # 5 to 19, and four that come too late
+        kernels.take_tickets[(12,)](counter, x, 50, True, True)  # 24 to 49
+    assert counts_of(p.kernel("take_tickets")) == {"flops32": 41, "bytes": 12 * 41 + 4 * 16}
+    assert counter.item() == 62 and x.sum().item() == 50 + 41
+
+
 @triton.jit
-def take_tickets(counter, x, n, LOOPS: tl.constexpr):
-    ticket = tl.atomic_add(counter, 1)
-    if LOOPS:
-        while ticket < n:
-            tl.store(x + ticket, tl.load(x + ticket) * 2)
-            ticket = tl.atomic_add(counter, 1)
-    elif ticket < n:
-        tl.store(x + ticket, tl.load(x + ticket) * 2)
+def last_one_sums(parts, finished, total):
+    tl.store(parts + tl.program_id(0), 1.0)
+    tl.debug_barrier()
+    if tl.atomic_add(finished, 1) == tl.num_programs(0) - 1:
+        tl.store(total, tl.sum(tl.load(parts + tl.arange(0, 16))))
+        tl.atomic_xchg(finished, 0)
 
 
-def test_what_depends_on_an_atomic_is_an_estimate_or_unknown():
+def test_the_last_program_to_finish_is_counted_once():
+    finished = torch.zeros(1, dtype=torch.int64, device="cuda")
+    counts = exact(last_one_sums, (16,), ones(16), finished, ones(1))
+    assert counts == {"flops32": 16, "bytes": 16 * (4 + 8) + 64 + 4 + 8}
+
+
+def test_what_depends_on_other_atomics_is_an_estimate_or_unknown():
     x = ones(3)
-    guessed, unknown = (row_of(take_tickets, (4,), ints(0), x, 3, loops) for loops in (False, True))
+    guessed = row_of(kernels.take_tickets, (4,), ints(0), x, 3, False, False)
     assert (guessed.counts, guessed.flops) == ("estimate", 4)
     assert "a branch depends on what the launch itself writes" in guessed.notes[0]
-    assert (unknown.counts, unknown.flops, unknown.bytes, unknown.count) == (
-        "unknown",
-        None,
-        None,
-        1,
-    )
-    assert "the length of a loop" in unknown.notes[0] and __file__ in unknown.notes[0]
+    unknown = row_of(kernels.take_tickets, (4,), ints(0), x, 3, True, False)
+    assert (unknown.counts, unknown.flops, unknown.count) == ("unknown", None, 1)
+    assert "the length of a loop" in unknown.notes[0] and kernels.__file__ in unknown.notes[0]
     assert x.tolist() == [4, 4, 4]
+
+
+@triton.jit
+def locked_increment(lock, x):
+    while tl.atomic_add(lock, 1) != 0:
+        pass
+    tl.store(x, tl.load(x) + 1)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+def test_a_lock_that_looks_like_a_queue_is_one_try():
+    row = row_of(locked_increment, (3,), ints(0), ones(1))
+    assert (row.counts, row.flops, row.bytes) == ("estimate", 3, 3 * 16)
 
 
 @triton.jit

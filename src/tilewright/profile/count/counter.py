@@ -10,22 +10,21 @@ from tilewright.ir.nodes import Module, Op, Value
 from tilewright.ir.parse import parse_module
 from tilewright.ir.printer import print_module, quoted
 from tilewright.ir.types import I1, I32, I64, Pointer, shape_of
-from tilewright.profile.count import steering
-from tilewright.profile.count.flatten import LOAD, Flat, combiner_ops, flatten
+from tilewright.profile.count import steering, tickets
+from tilewright.profile.count.flatten import ACCESSES, Flat, combiner_ops, flatten
 from tilewright.profile.count.graph import UncountableError
 from tilewright.profile.count.schedule import Block
 from tilewright.profile.count.tally import Column, Tally
 
 NAME = "tilewright_count"
-_RELAXED_ADD = {"atomic_rmw_op": "4 : i32", "sem": "1 : i32", "scope": "1 : i32"}
 
 
 @dataclass(frozen=True, eq=False)
 class Counter:
     """`module` takes the kernel's `inputs`, its grid, and a pointer to an int64 for each column.
 
-    It adds the launch's counts to those integers, and writes nothing else. Any number of programs
-    can share the work.
+    It adds the launch's counts to those integers. If it `reads_memory` it may also use a few zeros
+    after them, and it writes nothing else. Any number of programs can share the work.
     """
 
     module: Module
@@ -46,14 +45,19 @@ class Counter:
 
 def derive(ttir: str) -> Counter:
     """Raises UncountableError."""
+    module = parse_module(ttir)
     try:
-        return _derive(flatten(parse_module(ttir)))
+        counter = _derive(flatten(module), with_tickets=True)
+        counter = counter or _derive(flatten(module), with_tickets=False)
     except RecursionError:
         raise UncountableError("its calls or branches nest too deeply") from None
+    assert counter
+    return counter
 
 
-def _derive(flat: Flat) -> Counter:
-    graph, facts = flat.graph, steering.analyse(flat)
+def _derive(flat: Flat, *, with_tickets: bool) -> Counter | None:
+    """None if the counter would take tickets more often than the kernel does, or less."""
+    graph, facts = flat.graph, steering.analyse(flat, with_tickets=with_tickets)
     tally = Tally(flat, facts)
     copies = {value: Value("%input", value.type) for value in (*flat.parameters, *flat.grid)}
     needed: set[Value] = set()
@@ -69,14 +73,18 @@ def _derive(flat: Flat) -> Counter:
     # Whatever the analysis concluded, the user's memory is never written.
     if not facts.unknowable.isdisjoint(v for op in block.written for v in op.results):
         raise UncountableError("its counts depend on what the launch itself writes")
+    for ops in facts.dispensers:
+        if {block.written.count(op) for op in ops} not in ({0}, {1}):
+            return None
 
     inputs = [place for place, value in enumerate(flat.parameters) if value in needed]
     args = [*(copies[flat.parameters[i]] for i in inputs), *(copies[v] for v in flat.grid), totals]
-    entry = function(NAME, block.code.region(args), graph.frames)
+    body = tickets.with_own_words(block.code.region(args), totals, len(tally.totals))
+    entry = function(NAME, body, graph.frames)
     callees = (
         op.attrs["callee"] for op in combiner_ops(flat.module, entry) if op.name == "tt.call"
     )
-    loads = [op for op in block.written if op.name == LOAD]
+    loads = [op for op in block.written if op.name in ACCESSES]
     pairs = {(a, b) for op in loads for a in facts.sources[op] for b in facts.written_before[op]}
     addressing, gathered = _addressing(flat, facts)
     return Counter(
@@ -98,7 +106,7 @@ def _derive(flat: Flat) -> Counter:
 def _add_to(code: Builder, totals: Value, place: int, amount: Value) -> None:
     address = code.value("tt.addptr", [totals, code.integer(place, I32)])
     always = code.value("arith.constant", (), I1, {"value": "true"})
-    code.op("tt.atomic_rmw", [address, amount, always], [I64], _RELAXED_ADD)
+    code.op("tt.atomic_rmw", [address, amount, always], [I64], tickets.RELAXED_ADD)
 
 
 def _addressing(flat: Flat, facts: steering.Steering) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -25,7 +25,7 @@ _WRITES = {
     "tt.atomic_store": (2, ATOMIC),
     "tt.atomic_poll": (3, ATOMIC),
 }
-_FLOAT_ADD = 5  # Triton's number for that atomic
+_INTEGER_ADD, _FLOAT_ADD = 4, 5  # Triton's numbers for those atomics
 _IGNORED = frozenset(
     {
         *("tt.assert", "tt.print", "llvm.intr.assume", "gpu.barrier", "ttg.barrier"),
@@ -196,8 +196,9 @@ class _Reader:
             return [self.load(operands[0], self.mask(operands, 1), operands[2:], volatile)]
         if op.name in _WRITES:
             (at, name), shape = _WRITES[op.name], shape_of(operands[0].type)
-            adds = op.attrs.get("atomic_rmw_op") == _FLOAT_ADD
-            attrs = {"adds": str(adds).lower(), "polls": str(op.name.endswith("poll")).lower()}
+            kind, polls = op.attrs.get("atomic_rmw_op"), op.name.endswith("poll")
+            flags = {"adds": kind == _FLOAT_ADD, "steps": kind == _INTEGER_ADD and not shape}
+            attrs = {key: str(flag).lower() for key, flag in (*flags.items(), ("polls", polls))}
             values = (each for each in operands[1:at] if shape_of(each.type) == shape)
             given = [operands[0], self.mask(operands, at), *values]
             return graph.add(name, given, types, attrs, pinned=True).results

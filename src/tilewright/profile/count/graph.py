@@ -12,6 +12,7 @@ from tilewright.ir.printer import type_text
 from tilewright.ir.types import I1, I64, Number, Shape, Tile, Type, element_of, shape_of
 
 _MAX_VALUES = 300_000
+_SAME_NUMBER = ("tt.splat", "tt.broadcast", "arith.extsi")
 _PREDICATES = {"eq": 0, "ne": 1, "slt": 2, "sge": 5}
 
 
@@ -136,7 +137,7 @@ class Graph:
 
     def known_number(self, value: Value) -> object:
         """What every lane of `value` holds, if it is a constant."""
-        while (op := self.makers.get(value)) and op.name in ("tt.splat", "tt.broadcast"):
+        while (op := self.makers.get(value)) and op.name in _SAME_NUMBER:
             value = op.operands[0]
         return op.attrs["value"] if op and op.name == "arith.constant" else None
 

@@ -1,7 +1,7 @@
 """Which argument each access goes through, and which values no counting kernel can reproduce.
 
-A counting kernel runs before the launch and writes none of its memory. So it cannot know what an
-atomic returns, nor what the launch reads after writing it.
+A counting kernel runs before the launch and writes none of its memory. So it cannot know what the
+launch reads after writing it, nor what an atomic returns, unless that is a ticket.
 """
 
 import re
@@ -13,6 +13,7 @@ from tilewright.ir.nodes import Op, Value
 from tilewright.ir.types import Number, Pointer, element_of
 from tilewright.profile.count.flatten import ACCESSES, ATOMIC, LOAD, Flat
 from tilewright.profile.count.graph import Control, Graph, Scope
+from tilewright.profile.count.tickets import dispensers
 
 ELSEWHERE = -1  # in place of a parameter, for an address that was loaded or made from an integer
 _FLOATS_ELSEWHERE = -2
@@ -27,6 +28,7 @@ class Steering:
     unknowable: set[Value]
     # For each load that can be reproduced, the parameters that may be written before it.
     written_before: dict[Op, frozenset[int]]
+    dispensers: list[list[Op]]
 
 
 def reachable(roots: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
@@ -43,27 +45,32 @@ def touches_memory_in_ptx(op: Op) -> bool:
     return bool(_PTX_ACCESS.search(op.attrs.get("asm_string", "")))
 
 
-def analyse(flat: Flat) -> Steering:
+def analyse(flat: Flat, *, with_tickets: bool) -> Steering:
     graph = flat.graph
     places = {value: place for place, value in enumerate(flat.parameters)}
     ops = list(dict.fromkeys(graph.root.ops()))
     sources = {op: _sources(graph, op.operands[0], places) for op in ops if op.name in ACCESSES}
-    regions = {op: _regions(op, found) for op, found in sources.items()}
+    regions = {op: _regions(op, each) for op, each in sources.items()}
     hazards = _Hazards(regions, _written(regions, ops))
     # A program that read what another writes, without waiting for it, would be in a race.
     hazards.scan(flat.program, frozenset())
-    seeds = [result for op in ops if _is_unrepeatable(op) for result in op.results]
+    found = dispensers(flat, regions) if with_tickets else []
+    tickets = {op: [other.results[0] for other in group] for group in found for op in group}
+    seeds = [v for op in ops if _is_unrepeatable(op) and op not in tickets for v in op.results]
     seeds += [op.results[0] for op, before in hazards.before.items() if before & regions[op]]
 
     users = defaultdict(list)
     for value, level in graph.levels.items():
         inputs = graph.inputs(value)
-        if (op := graph.makers.get(value)) and op.name == LOAD:  # it is safe only under its guards
+        op = graph.makers.get(value)
+        if op and (op.name == LOAD or op in tickets):  # it is safe only under its guards
+            inputs += tickets.get(op, ())
             guards = (scope.control for scope in level.chain if scope.control)
             inputs += [decider for control in guards for decider in control.deciders]
         for each in inputs:
             users[each].append(value)
-    return Steering(sources, reachable(seeds, users.__getitem__), hazards.before)
+    before = hazards.before | {op: _written(regions, ops) - regions[op] for op in tickets}
+    return Steering(sources, reachable(seeds, users.__getitem__), before, found)
 
 
 def _sources(graph: Graph, pointers: Value, places: dict[Value, int]) -> frozenset[int]:

@@ -17,8 +17,9 @@ from tilewright.profile.count.graph import Control, Scope, UncountableError
 from tilewright.profile.count.lanes import DOTS, Demand, Supply, product_shape
 from tilewright.profile.count.masks import ALL, Lanes
 from tilewright.profile.count.steering import ELSEWHERE, Steering, touches_memory_in_ptx
+from tilewright.profile.count.tickets import MAX_DISPENSERS
 
-MAX_COLUMNS = 63
+MAX_COLUMNS = 63 - MAX_DISPENSERS
 _MAX_TRAFFIC_COLUMNS = MAX_COLUMNS - 8 - 3  # the rest are for FLOPs, and for ELSEWHERE
 _MAX_MASK_LANES = 1 << 16
 
