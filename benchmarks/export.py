@@ -43,7 +43,7 @@ class Bench:
         self.missed += [text] * (not is_met)
 
     def child(self, task, name, **environment):
-        """Runs `export_subject` or `build_peer` in a process of its own, and returns its seconds."""
+        """Runs `export_subject` or `build_peer` in a new process, and returns its seconds."""
         command = [
             sys.executable,
             "-m",

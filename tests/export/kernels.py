@@ -80,7 +80,18 @@ def scalars_kernel(
 def scalars(x, n, r, flag, whole=None, real=None):
     if whole is None:
         whole, real = x.new_empty(13, dtype=torch.int64), x.new_empty(6, dtype=torch.float64)
-    integers = flag, n % 100 - 50, n % 200, n % 999, n % 60000, n % 7919, n % 2**32, n, 2**63 + 5, 1
+    integers = (
+        flag,
+        n % 100,
+        n % 200,
+        n % 999 - 500,
+        n % 60000,
+        n % 7919,
+        n % 2**32,
+        n,
+        2**63 + 5,
+        1,
+    )
     nested = 7, (r / 3, x.shape[0]), x
     scalars_kernel[(1,)](whole, real, *integers, None, r, r, r, r, nested, SCALE=3)
     return whole, real

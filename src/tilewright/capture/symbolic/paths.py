@@ -133,7 +133,8 @@ def _described(error: Exception) -> str:
     own = [frame for frame in frames if not any(part in frame.filename for part in _OURS)]
     frame = (own or frames)[-1]
     reason = str(error).partition("\n")[0] or f"`{frames[-1].line}` fails"
-    return f"{PurePath(frame.filename).name}:{frame.lineno}: {type(error).__name__} (in one such call: {reason})"
+    place = f"{PurePath(frame.filename).name}:{frame.lineno}"
+    return f"{place}: {type(error).__name__} (in one such call: {reason})"
 
 
 def _holds(conditions: Sequence[Value], assignment: Mapping[Symbol, Any]) -> bool:
