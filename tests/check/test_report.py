@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tilewright import Report
+from tilewright import Report, UsageError
 from tilewright.capture import Tuning
 from tilewright.ir.location import Frame
 
