@@ -93,7 +93,7 @@ def test_random_programs(seed):
 def test_with_no_gpu_at_all(tmp_path):
     script = """if True:
         import torch, tilewright as tw
-        function = tw.fuse(lambda x, y: ((x * y).relu(), y - x))
+        function = tw.fuse(lambda x, y: ((x * y).relu(), y.sub_(x, alpha=0.3)))
         example = torch.randn(5), torch.randn(5)
         assert not tw.export(function, example, target="sm_90", path="library").callbacks
         assert function.launches == 1

@@ -74,7 +74,9 @@ def _sample(kind: Kind | None, random: np.random.Generator, turn: int) -> Any:
 
 
 def _on_device(kind: Kind | None, sample: Any, device: int) -> Any:
-    return sample.to(device) if device >= 0 and kind and kind.form in ("lanes", "one") else sample
+    if kind and kind.form in ("lanes", "one"):
+        return sample.to("cpu" if device < 0 else device, copy=True)  # the op may be in place
+    return sample
 
 
 def _candidates(rule: Rule, kinds: Kinds) -> Iterator[str]:

@@ -9,7 +9,6 @@ from tilewright.capture import deferral, symbolic
 from tilewright.capture.symbolic.recorder import current
 from tilewright.errors import UsageError
 from tilewright.fuse.explain import Fusion
-from tilewright.fuse.exported import rewrite
 from tilewright.fuse.window import Window
 
 P = ParamSpec("P")
@@ -29,6 +28,8 @@ class Fused(Generic[P, R]):
         if deferral.listener() is not None:  # its work joins that of the enclosing function
             return self._function(*args, **kwargs)
         if symbolic.active():
+            from tilewright.fuse.exported import rewrite  # which is slow to import
+
             result, fusion = rewrite.fused(lambda: self._function(*args, **kwargs))
             if current().on_example:  # an export also tries other sizes
                 self._latest = fusion

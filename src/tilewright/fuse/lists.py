@@ -15,7 +15,6 @@ from tilewright.capture import deferral, symbolic
 from tilewright.capture.launcher import caller
 from tilewright.errors import UsageError
 from tilewright.fuse.explain import Fusion
-from tilewright.fuse.exported import rewrite
 from tilewright.fuse.repeat import Columns, Repeat, items_of, repeat_of
 from tilewright.fuse.window import Window
 
@@ -53,6 +52,8 @@ def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
     columns = {name: _column(value) for name, value in (named | kwargs).items()}
     count = _count({"grids": grids, **columns})
     if symbolic.active():
+        from tilewright.fuse.exported import rewrite  # which is slow to import
+
         return rewrite.fused(lambda: _launch_each(kernel, grids, len(args), columns, count))[1]
     key = id(kernel), count, *columns
     enclosing = deferral.listener()
