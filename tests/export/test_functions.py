@@ -138,6 +138,38 @@ def test_other_ops_are_callbacks(built):
         library(random(2, 3), random(1, 3))
 
 
+@torch.library.custom_op("tilewright_tests::negate", mutates_args=["x"])
+def negate(x: torch.Tensor) -> None:
+    x.copy_(torch.from_numpy(-x.cpu().numpy()))
+
+
+negate.register_fake(lambda x: None)
+
+
+@pytest.mark.any_triton
+def test_every_write_of_a_callback_is_kept(built):
+    def function(x, listed, moments, statistics, scratch):
+        torch._foreach_sub_(listed, [x, x])
+        step, options = torch.ones((), device=x.device), {"amsgrad": False, "maximize": False}
+        rates = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.0, "eps": 1e-8}
+        state = moments[:1], moments[1:], [], [step]
+        torch._fused_adamw_(listed[:1], [x], *state, **rates, **options)
+        functional.batch_norm(x, *statistics, training=True)
+        torch.sin(x, out=scratch)
+        negate(x)
+        x.data.add_(1)
+        counter = torch.from_numpy(np.zeros(1, np.float32)).cuda()  # a new one in each call
+        return add(counter, x[0, :1], out=counter)
+
+    def arguments():
+        tensors = [random(3, 4).abs() for _ in range(6)]
+        return tensors[0], tensors[1:3], tensors[3:5], [random(4), random(4)], tensors[5]
+
+    library = built(function, *arguments(), dynamic=False)
+    for _ in range(2):
+        assert_same(function, library, *arguments())
+
+
 def test_each_way_through_tests_of_sizes_is_exported(built):
     class Doubling(torch.autograd.Function):
         @staticmethod

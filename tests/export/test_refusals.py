@@ -41,6 +41,11 @@ def selects_by_a_mask(x):
     return x[x.bool()]  # here
 
 
+def runs_a_callback_under_autocast(x):
+    with torch.autocast("cuda"):
+        return x @ x  # here
+
+
 def does_not_compile(x):
     add_kernel[(1,)](x, x, x, 4, 1.0, 3)  # here
 
@@ -58,6 +63,7 @@ def follows_addresses_of_this_process(x, table=torch.tensor([X.data_ptr()])):  #
         (has_a_constexpr_of_data, "a constexpr depends on the contents"),
         (keeps_a_tensor, "keeps this tensor for later"),
         (selects_by_a_mask, "has a size or a value that depends on the contents"),
+        (runs_a_callback_under_autocast, "runs under autocast"),
         (does_not_compile, "power of 2"),
         (follows_addresses_of_this_process, "holds addresses of this process"),
     ],

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from tilewright.capture.launcher import caller
 from tilewright.capture.patching import replaced
+from tilewright.capture.schemas import schema_of
 from tilewright.capture.symbolic import expr, ops
 from tilewright.capture.symbolic.expr import Expr, Value, apply, is_static
 from tilewright.capture.symbolic.numbers import Number, unwrap, wrap
@@ -44,15 +45,33 @@ _FROM_SYMPY: dict[str, Callable[..., Value]] = {
 }
 
 
-class _Purity(TorchDispatchMode):
-    """Notices an op that may give another result each time."""
+class _Effects(TorchDispatchMode):
+    """Notices what an op writes, and whether it may give another result each time."""
 
-    pure = True
+    def __init__(self) -> None:
+        super().__init__()
+        self.pure = True
+        self.written: list[torch.Tensor] = []  # a version counter misses some, such as `_foreach_`
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace not in ("aten", "prim") or torch.Tag.nondeterministic_seeded in op.tags:
-            self.pure = False
-        return op(*args, **kwargs or {})
+        schema, kwargs = schema_of(op), kwargs or {}
+        is_plain = schema.name.startswith(("aten::", "prim::")) and "assert" not in schema.name
+        self.pure &= is_plain and torch.Tag.nondeterministic_seeded not in op.tags
+        given = {**dict(zip(schema.arguments, args, strict=False)), **kwargs}
+        keeps_statistics = given.get("training") is False
+        names = (
+            schema.written - {"running_mean", "running_var"} if keeps_statistics else schema.written
+        )
+        leaves = results_in([given.get(name) for name in names])
+        self.written += [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return op(*args, **kwargs)
+
+    def writes(self, fake: torch.Tensor) -> bool:
+        return any(_share_memory(fake, each) for each in self.written)
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
 class _Sizes:
@@ -147,7 +166,7 @@ def _record(
 ) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    recorder, sizes, purity = current(), _Sizes(), _Purity()
+    recorder, sizes, effects = current(), _Sizes(), _Effects()
     name = _name_of(function)
     values: list[Any] = []  # views and expressions
     fakes: list[tuple[torch.Tensor, torch.Tensor, int]] = []  # the fake, the tensor, its index
@@ -182,7 +201,7 @@ def _record(
         fake_args, fake_kwargs = tree_map(as_fake, (args, on_cpu))
         untouched = [fake.detach() for fake, _, _ in fakes]
         try:
-            with purity:
+            with effects:
                 outcome = function(*fake_args, **fake_kwargs)
         except Exception as error:
             if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutput")):
@@ -199,7 +218,7 @@ def _record(
             if "resize" in name or "out" in kwargs:
                 refuse(f"`{name}` resizes a tensor, which cannot be exported")
             rebind(tensor, _alias(values[index], fake.dtype, *after))
-        elif fake._version:
+        elif fake._version or effects.writes(fake):
             written.append(index)
     given = len(values)
     on_host = _makes_host_tensors(args, kwargs, values)
@@ -215,7 +234,7 @@ def _record(
         for fake, tensor, index in fakes:
             if fake is leaf:
                 return tensor
-            if fake.untyped_storage()._cdata == leaf.untyped_storage()._cdata:
+            if _share_memory(fake, leaf):
                 return traced(_alias(values[index], leaf.dtype, shape, strides, offset))
         order = sorted(range(len(shape)), key=lambda axis: -_generic(strides[axis]))
         values.append(recorder.empty(shape, leaf.dtype, on_host, order))
@@ -227,7 +246,9 @@ def _record(
         result = tree_map(as_result, outcome)
     except LookupError:
         _refuse_data(name)
-    if made or written or not purity.pure:
+    if made or written or not effects.pure:
+        if torch.is_autocast_enabled("cuda"):
+            refuse(f"`{name}` runs under autocast, which cannot be exported: cast its arguments")
         places = [n for n, leaf in enumerate(results_in(outcome)) if any(leaf is m for m in made)]
         try:
             call = encode((tuple(args), kwargs), lambda leaf: indices.get(id(leaf)))
@@ -237,7 +258,7 @@ def _record(
         recipe = json.dumps({"arguments": call, "results": places, "host": hosts})
         text = spell(name, call, given, len(values))
         written += range(given, len(values))
-        parts = tuple(values), tuple(dict.fromkeys(written)), len(made), purity.pure, caller()
+        parts = tuple(values), tuple(dict.fromkeys(written)), len(made), effects.pure, caller()
         recorder.add(Callback(name, recipe, text, *parts))
     return result
 

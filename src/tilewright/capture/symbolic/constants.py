@@ -27,6 +27,11 @@ class Constants:
     def all(self) -> list[Captured]:
         return list(self._captured.values())
 
+    def is_on_cpu(self, view: View) -> bool:
+        """Whether it is of a captured tensor that is there, though the library will move it."""
+        own = (each for each in self._captured.values() if each.buffer is view.buffer)
+        return view.buffer.role == "constant" and next(own).storage.device.type == "cpu"
+
     def view_of(self, tensor: torch.Tensor, literal: bool = False) -> View:
         storage = tensor.untyped_storage()
         key = bytes(storage_bytes(storage).numpy()) if literal else storage._cdata

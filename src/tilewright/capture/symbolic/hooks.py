@@ -23,7 +23,7 @@ from tilewright.capture.symbolic.expr import apply
 from tilewright.capture.symbolic.launches import record_launch, record_source
 from tilewright.capture.symbolic.numbers import Number, unwrap, wrap
 from tilewright.capture.symbolic.program import Specialization
-from tilewright.capture.symbolic.recorder import refuse, this_thread
+from tilewright.capture.symbolic.recorder import current, refuse, this_thread
 from tilewright.capture.symbolic.signature import gpu_target
 from tilewright.capture.symbolic.tuning import record_tuned
 from tilewright.hardware import Gpu
@@ -139,7 +139,7 @@ def _cuda_answers() -> dict[str, Callable[..., Any]]:
 def installed(gpu: Gpu) -> Iterator[None]:
     drivers = type(triton.runtime.driver)
     active = vars(drivers)["active"]
-    call_constexpr = type(triton.next_power_of_2).__call__
+    call_constexpr, torch_check = type(triton.next_power_of_2).__call__, torch._check
 
     def driver(config: Any) -> Any:
         return active.fget(config) if this_thread.gpu is None else _Driver(this_thread.gpu)
@@ -148,6 +148,11 @@ def installed(gpu: Gpu) -> Iterator[None]:
         if function is triton.next_power_of_2 and args and isinstance(args[0], Number):
             return wrap(apply("next_power_of_2", unwrap(args[0])))
         return call_constexpr(function, *args, **kwargs)
+
+    def check(condition: Any, message: Any = None) -> None:
+        if not isinstance(condition, Number):  # torch's own rules call it too
+            return torch_check(condition, message)
+        return current().require(unwrap(condition), RuntimeError, "`torch._check` fails")
 
     def tune(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         return record_tuned(tuner, args, kwargs)
@@ -163,6 +168,7 @@ def installed(gpu: Gpu) -> Iterator[None]:
             _when_recording(type(triton.next_power_of_2), "__call__", call_on_host),
             *(_when_recording(tuner, "run", tune) for tuner in _tuner_classes()),
             *(_when_recording(torch.cuda, *answer) for answer in _cuda_answers().items()),
+            _when_recording(torch, "_check", check),
             _when_recording(torch.cuda.device, "__enter__", lambda self: None),
             _when_recording(torch.cuda.device, "__exit__", lambda self, *error: False),
         ):

@@ -343,6 +343,8 @@ def _to(
     same = dtype in (None, view.dtype) and (
         device is None or is_host(device) == view.buffer.on_host
     )
+    if device is not None and not is_host(device) and current().setting.constants.is_on_cpu(view):
+        same = False  # Python makes a copy, which the function may then write
     may_stay = same and not copy and flags[1:] != [True]
     any_order = memory_format in (None, torch.preserve_format)
     if may_stay and (any_order or _is_contiguous(view, memory_format)):
