@@ -49,6 +49,7 @@ class Recorder:
         self.fault: str | None = None  # why the GPU can no longer be used
         self._dropped_before: dict[ring.Ring, int] = {}
         self._lock = threading.RLock()
+        self._drain_lock = threading.RLock()  # apart, so that no scope waits for a drain
 
     @functools.cached_property
     def gpu(self) -> Gpu:
@@ -157,7 +158,7 @@ class Recorder:
         return self._visit(place, place & _SCOPE_BITS)
 
     def _drain(self) -> None:
-        with self._lock:
+        with self._drain_lock:
             for records in (each for buffer in ring.all_rings() for each in buffer.drain()):
                 channel, rows = records.channel, records.values
                 if channel.metric:

@@ -20,7 +20,8 @@ from tilewright.profile import registry, ring_kernels
 DEFAULT_BYTES = 32 << 20
 _SCRATCH_WORDS = ring_kernels.SCRATCH_WORDS.value
 _SCRATCHES = 8192
-_WORDS_PER_READ = 1 << 17  # more than the longest record
+# Far more than the longest record. A read costs much for each channel, and little for each word.
+_WORDS_PER_READ = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -88,16 +89,21 @@ class Ring:
         room, reach = min(_WORDS_PER_READ, self.capacity), 256
         while reach < room and self._words[(start + reach) % self.capacity]:
             reach *= 4
-        places = np.arange(start, start + min(reach, room)) % self.capacity
-        words = self._words[places]
+        words = np.concatenate(self._stretch(start, min(reach, room)))
         words = words[: int(np.argmin(words != 0))] if not words.all() else words
         last = int(np.flatnonzero(words < 0)[-1])
         if last + 1 + 2 * registry.channels[-(int(words[last]) >> 32)].length > words.size:
             words = words[:last]
-        self._words[places[: words.size]] = 0
+        for part in self._stretch(start, words.size):
+            part[:] = 0
         self._tail += words.size
         self._words[self.capacity] = self._tail
         return words
+
+    def _stretch(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """The words up to the ring's end, and those that wrap round."""
+        first = self._words[start : min(start + size, self.capacity)]
+        return first, self._words[: size - first.size]
 
 
 def _decode(words: np.ndarray) -> Iterator[Records]:
