@@ -44,7 +44,7 @@ def test_the_loops_for_processors_without_avx2():
 def test_the_readme_shows_what_its_example_prints():
     done = tilewright_check("examples/softmax.py")
     assert (done.returncode, done.stdout) == (1, "the result matches torch\n")
-    finding = done.stderr[done.stderr.index("error[") :]
+    finding = done.stderr[done.stderr.index("error[") :].partition("\n\n")[0]
     assert finding in (ROOT / "README.md").read_text()
 
 

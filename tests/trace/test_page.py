@@ -1,5 +1,6 @@
 """The viewer, in Chromium. Any console error or network request fails a test."""
 
+import importlib.util
 import os
 import shutil
 
@@ -15,7 +16,10 @@ from tilewright.trace.records import Access
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
 pytestmark = [
     pytest.mark.any_triton,
-    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium"),
+    pytest.mark.skipif(
+        not (CHROMIUM and importlib.util.find_spec("playwright")) and not os.environ.get("CI"),
+        reason="needs Chromium and Playwright",
+    ),
 ]
 
 # Where a cell of a plot is on the screen, and the colour that it has been painted.

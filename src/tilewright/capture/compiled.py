@@ -2,6 +2,8 @@
 
 import collections
 import collections.abc
+import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -13,6 +15,7 @@ import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import Language
+from triton.compiler import CompilationError
 from triton.compiler.compiler import AsmDict, ASTSource, CompiledKernel, IRSource, make_backend
 from triton.runtime.jit import JITCallable
 
@@ -147,6 +150,7 @@ class CapturedKernel(CompiledKernel):
         }
         self.packed_metadata = options.num_warps, options.num_ctas, self._metadata["shared"]
         self.asm = _LazyAsm(source, backend, options)
+        ones = _ones(source)
         kernel = Kernel(
             name=self.name,
             ttir=entry["ttir"],
@@ -156,9 +160,17 @@ class CapturedKernel(CompiledKernel):
             cooperative=options.launch_cooperative_grid,
             constexprs=_constexprs(source),
             shared_bytes=shared_bytes,
-            ones=_ones(source),
+            ones=tuple(ones.values()),
         )
-        self._run = Launcher(kernel, source, backend.target, self._metadata["tmem_size"])
+        tensor_memory = self._metadata["tmem_size"]
+        self._run = Launcher(kernel, source, backend.target, tensor_memory, ones, self._variant)
+
+    def _variant(self, constants: dict[tuple[int, ...], int]) -> Kernel | None:
+        source = copy.copy(self.src)
+        source.constants = self.src.constants | constants
+        with contextlib.suppress(CompilationError):
+            return compile_kernel(source, self.metadata.target, options_of(self)).run.kernel
+        return None
 
     # Making a namedtuple's class takes as long as the rest of a cached compile.
     @functools.cached_property
@@ -217,14 +229,15 @@ def _constexprs(source: Any) -> tuple[tuple[str, str], ...]:
     )
 
 
-def _ones(source: Any) -> tuple[str, ...]:
+def _ones(source: Any) -> dict[tuple[int, ...], str]:
+    """By their paths among the arguments, the names of `Kernel.ones`."""
     if not isinstance(source, ASTSource):
-        return ()
-    return tuple(
-        source.fn.arg_names[number] + "".join(f"[{index}]" for index in indices)
-        for (number, *indices), value in source.constants.items()
-        if type(value) is int and value == 1 and not source.fn.params[number].is_constexpr
-    )
+        return {}
+    return {
+        path: source.fn.arg_names[path[0]] + "".join(f"[{index}]" for index in path[1:])
+        for path, value in source.constants.items()
+        if type(value) is int and value == 1 and not source.fn.params[path[0]].is_constexpr
+    }
 
 
 def _spelling(value: object) -> str:

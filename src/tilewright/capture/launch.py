@@ -74,6 +74,9 @@ class Launch:
     caller: Frame  # the user's line that made the launch
     config: str | None = None  # the autotune config, if there is one
     trial: bool = False  # an autotune candidate: whoever executes it must leave memory as it was
+    # A compiled kernel that is launched directly can be given other values for `kernel.ones`.
+    not_ones: tuple[Scalar, ...] = ()
+    intended: Kernel | None = None  # the kernel for those values, if it compiles
 
 
 def coordinates(program: int, grid: tuple[int, int, int]) -> tuple[int, int, int]:

@@ -1,9 +1,12 @@
 """Where Triton would call the CUDA driver, builds a `Launch` and hands it to the scope."""
 
+import functools
 import inspect
 import math
 import operator
 import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -14,7 +17,7 @@ from triton.runtime.jit import KernelInterface
 
 from tilewright.capture import autotune, virtual_gpu
 from tilewright.capture.arguments import Binder
-from tilewright.capture.launch import Kernel, Launch
+from tilewright.capture.launch import Kernel, Launch, Scalar
 from tilewright.capture.mirror import execute_on_copies
 from tilewright.capture.scope import current_scope
 from tilewright.hardware import Gpu
@@ -25,12 +28,24 @@ _library_modules: set[str] = set()  # those seen so far
 _DESCRIPTOR_BYTES = 128
 _TENSOR_MEMORY_COLUMNS = 512
 
+_Path = tuple[int, ...]  # the position of an argument, and then those inside tuples
+
 
 class Launcher:
     """Called as Triton calls its `CudaLauncher`."""
 
-    def __init__(self, kernel: Kernel, source: Any, target: Any, tensor_memory: int) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        source: Any,
+        target: Any,
+        tensor_memory: int,
+        ones: Mapping[_Path, str],
+        variant: Callable[[dict[_Path, int]], Kernel | None],
+    ) -> None:
+        """`variant` compiles the kernel with other constants in place of `ones`."""
         self.kernel = kernel
+        self._ones, self._variant = ones, variant
         self._function = getattr(source, "fn", None)
         self._binder = Binder(source)
         self._tensor_memory_columns = tensor_memory
@@ -61,6 +76,9 @@ class Launcher:
             size_bytes = math.prod(grid) * self._scratch_bytes
             _allocation._allocator.get()(size_bytes, _DESCRIPTOR_BYTES, stream)
         launch = Launch(self.kernel, grid, self._binder.bind(values), caller(), config, trial)
+        if self._ones and (others := self._not_ones(values)):
+            named = tuple(Scalar(self._ones[path], value) for path, value in others.items())
+            launch = replace(launch, not_ones=named, intended=self._variant(others))
         if enter_hook is not None:
             enter_hook(launch_metadata)
         if not virtual_gpu.installed():
@@ -69,6 +87,13 @@ class Launcher:
             scope.execute(launch)
         if exit_hook is not None:
             exit_hook(launch_metadata)
+
+    def _not_ones(self, values: Sequence[Any]) -> dict[_Path, int]:
+        """Anything but an integer is a placeholder, which says nothing of what was meant."""
+        given: dict[_Path, Any] = {
+            path: functools.reduce(operator.getitem, path, values) for path in self._ones
+        }
+        return {path: value for path, value in given.items() if type(value) is int and value != 1}
 
     def _require_resources(self, gpu: Gpu) -> None:
         """Raises the error that makes an autotuner pass over a config."""

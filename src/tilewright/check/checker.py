@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol, Self
 
 from tilewright.capture.launch import Launch
-from tilewright.check import deferred, limits, origins
+from tilewright.check import assumptions, deferred, limits, origins
 from tilewright.check.explain import HANGS, RACES, explain, without_symptoms
 from tilewright.check.finding import Finding
 from tilewright.check.job import Job, prepare
@@ -119,6 +119,9 @@ class Checker:
             deferred.settle_all()
         elif deferred.any_waiting():
             deferred.settle(job.reads, job.writes)
+        if not self._options.bounds_only:
+            for finding in assumptions.broken(job, settings, self._gpu, self._progress_of(job)):
+                self._emit(finding)
         if self._options.shake and math.prod(settings.grid) > 1:
             for finding in shake(job, settings, self._progress_of(job)):
                 self._emit(finding)

@@ -17,6 +17,7 @@ KINDS = {
     "div-by-zero": "The result of an integer division by zero is used.",
     "assertion": "A device_assert or an assume is false.",
     "launch-limit": "A launch is over a limit of the target GPU.",
+    "specialization": "A compiled kernel is given another value for what was compiled in as 1.",
     "hang": "A launch never finishes.",
     "missing-barrier": "A program reads what its other lanes wrote, with no barrier between.",
     "order-dependent": "Results change, beyond rounding, with the order in which programs run.",

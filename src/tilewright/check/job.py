@@ -11,6 +11,7 @@ from tilewright.cpu.code import Use
 from tilewright.cpu.compile import Compiled, Site, compile_kernel
 from tilewright.cpu.lower.notes import Tracing
 from tilewright.cpu.run import Argument, Executable
+from tilewright.cpu.vectors import Doubts
 from tilewright.ir.location import user_frames
 
 
@@ -28,6 +29,10 @@ class Job:
     def tensor(self, parameter: int) -> Pointer | None:
         argument = self.arguments[parameter] if parameter >= 0 else None
         return argument if isinstance(argument, Pointer) else None
+
+    def parameter_name(self, parameter: int) -> str:
+        args = self.launch.args
+        return [a.name for a in args for _ in _parameters(a)][parameter]
 
     def storages(self, wanted: int) -> set[int]:
         """The addresses of the storages that the kernel may use in one of the `wanted` ways."""
@@ -79,26 +84,25 @@ def finding_at(
     )
 
 
-def prepare(launch: Launch, tracing: Tracing = Tracing.OFF) -> Job:
-    return Job(launch, _executable(launch.kernel.ttir, tracing), tuple(_flatten(launch)))
+def prepare(launch: Launch, tracing: Tracing = Tracing.OFF, doubts: Doubts | None = None) -> Job:
+    return Job(launch, _executable(launch.kernel.ttir, tracing, doubts), tuple(_flatten(launch)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _executable(ttir: str, tracing: Tracing) -> Executable:
-    return Executable(compile_kernel(ttir, tracing))
+def _executable(ttir: str, tracing: Tracing, doubts: Doubts | None) -> Executable:
+    return Executable(compile_kernel(ttir, tracing, doubts))
 
 
 def _flatten(launch: Launch) -> Iterator[Argument]:
     for argument in launch.args:
-        match argument:
-            case Scalar():
-                yield argument.value
-            case Pointer():
-                yield argument
-            case Descriptor():
-                yield argument.base
-                yield from argument.shape + argument.strides
-                yield from (argument.pad_with_nan, argument.round_to_tf32)
+        yield from _parameters(argument)
     for argument in launch.args:
         if isinstance(argument, Pointer):
             yield from (entry for _, entry in argument.entries)
+
+
+def _parameters(argument: Scalar | Pointer | Descriptor) -> tuple[Argument, ...]:
+    if isinstance(argument, Descriptor):
+        flags = argument.pad_with_nan, argument.round_to_tf32
+        return argument.base, *argument.shape, *argument.strides, *flags
+    return (argument.value if isinstance(argument, Scalar) else argument,)

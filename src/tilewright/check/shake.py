@@ -25,7 +25,7 @@ _Writes = dict[int, bytes]  # by address
 def shake(job: Job, settings: Settings, progress: Callable[[int], None]) -> Iterator[Finding]:
     """Leaves memory as it was."""
     written = {
-        order: _writes_of(job, replace(settings, order=order, undo=True), progress)
+        order: writes_of(job, replace(settings, order=order, undo=True), progress)
         for order in (0, *_ORDERS)
     }
     for parameter, site in _first_writers(job).items():
@@ -55,7 +55,8 @@ def shake(job: Job, settings: Settings, progress: Callable[[int], None]) -> Iter
                 break
 
 
-def _writes_of(job: Job, settings: Settings, progress: Callable[[int], None]) -> _Writes:
+def writes_of(job: Job, settings: Settings, progress: Callable[[int], None]) -> _Writes:
+    """Ranges of memory that hold all that a run wrote, as it left them."""
     writes: _Writes = {}
 
     def keep(spans: list[_Span]) -> None:

@@ -15,7 +15,7 @@ from tilewright.cpu.code import ACCESSES, Flag, Instr, Reg, dtype_name
 from tilewright.cpu.discarded import fill_discarded_lanes
 from tilewright.cpu.lower.control import lower
 from tilewright.cpu.lower.notes import Tracing
-from tilewright.cpu.vectors import mark_vector_widths
+from tilewright.cpu.vectors import Doubts, mark_vector_widths
 from tilewright.ir.location import Frame
 from tilewright.ir.parse import parse_module
 from tilewright.ir.types import Shape, size_bytes
@@ -45,6 +45,7 @@ class Compiled:
     addresses_text: str | None  # checks addresses and writes nothing; None if that cannot be done
     dtypes: list[str]  # of the parameters, with each descriptor taken apart
     uses: list[int]  # likewise
+    divisors: list[list[int]]  # each parameter that must be a multiple of something, and of what
     wild_uses: int  # through addresses that the kernel makes from integers
     work: int  # roughly how many lanes one program computes, with one turn of each loop
     loops: bool  # or anything else that makes `work` far too low
@@ -58,12 +59,14 @@ class Compiled:
         return Site(name, text, tuple(Frame(*f) for f in self.frames[frames]), tuple(shape), *rest)
 
 
-def compile_kernel(ttir: str, tracing: Tracing = Tracing.OFF) -> Compiled:
-    recipe = _compiler_version() + bytes([tracing]) + ttir.encode(errors="surrogateescape")
+def compile_kernel(
+    ttir: str, tracing: Tracing = Tracing.OFF, doubts: Doubts | None = None
+) -> Compiled:
+    recipe = _compiler_version() + f"{tracing} {doubts} {ttir}".encode(errors="surrogateescape")
     key = hashlib.sha256(recipe).hexdigest()
     if entry := read_entry(f"code/{key}"):
         return Compiled(**json.loads(entry))
-    compiled = _compile(ttir, tracing)
+    compiled = _compile(ttir, tracing, doubts)
     write_entry(f"code/{key}", json.dumps(vars(compiled)).encode())
     return compiled
 
@@ -75,10 +78,10 @@ def _compiler_version() -> bytes:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
-def _compile(ttir: str, tracing: Tracing) -> Compiled:
+def _compile(ttir: str, tracing: Tracing, doubts: Doubts | None) -> Compiled:
     function = lower(parse_module(ttir), tracing)
     parameters = function.parameters
-    mark_vector_widths(function)
+    mark_vector_widths(function, doubts)
     skip_broadcasts(function.instrs)
     instrs = slices.without_dead_code(function.instrs)
     body = [instr for instr in instrs if instr.name != "label"]
@@ -103,6 +106,11 @@ def _compile(ttir: str, tracing: Tracing) -> Compiled:
         addresses_text=None if addresses is None else assemble(parameters, addresses),
         dtypes=[dtype_name(reg.element) for reg in parameters],
         uses=uses,
+        divisors=[
+            [index, divisor]
+            for index, reg in enumerate(parameters)
+            for divisor in function.hints.get(reg, {}).get("tt.divisibility", ())
+        ],
         wild_uses=wild_uses,
         work=sum(map(_lanes, body)),
         loops=any(i.name in _SLOW or i.flags & Flag.PER_LANE for i in body),

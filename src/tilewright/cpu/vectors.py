@@ -7,7 +7,7 @@ widen is checked when it runs; one that they do not cannot be harmed by them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, prod
 
 from tilewright.cpu.code import Function, Instr, Reg
 from tilewright.ir.types import I1, Pointer, Shape, size_bytes
@@ -37,17 +37,31 @@ Facts = tuple[Axis, ...]  # a scalar has one
 _Hints = Mapping[Reg, Mapping[str, tuple[int, ...]]]
 
 
-def mark_vector_widths(function: Function) -> None:
-    parameters = {reg: function.hints[reg] for reg in function.parameters if reg in function.hints}
-    if len(parameters) == len(function.hints):
+@dataclass(frozen=True)
+class Doubts:
+    """Parameters that are not the multiples which the kernel was compiled for."""
+
+    parameters: tuple[int, ...]
+    threads: int  # of a program; one holds no more than its share of a tile
+
+
+def mark_vector_widths(function: Function, doubts: Doubts | None = None) -> None:
+    """With `doubts`, it is their hints that are checked, and the user's that are trusted."""
+    if doubts:
+        doubted = {function.parameters[index] for index in doubts.parameters}
+    else:
+        doubted = function.hints.keys() - function.parameters
+    if not doubted:
         return
-    hinted, proven = _Analysis(function, function.hints), _Analysis(function, parameters)
+    trusted = {reg: hints for reg, hints in function.hints.items() if reg not in doubted}
+    hinted, proven = _Analysis(function, function.hints), _Analysis(function, trusted)
     for instr in function.instrs:
-        if instr.name in ("load", "store") and instr.operands[0].shape:
+        if instr.name in ("load", "store") and (shape := instr.operands[0].shape):
             widths = hinted.widths(instr)
             dim = max(reversed(range(len(widths))), key=widths.__getitem__)
-            if widths[dim] > proven.widths(instr)[dim]:
-                instr.params = (instr.params[0], dim, widths[dim])
+            width = min(widths[dim], prod(shape) // doubts.threads) if doubts else widths[dim]
+            if width > proven.widths(instr)[dim]:
+                instr.params = (instr.params[0], dim, width)
 
 
 def _unit(reg: Reg) -> int:
