@@ -134,9 +134,8 @@ def train() -> bool:
 
 def main() -> int:
     sections = {section.__name__: section for section in (decode, train)}
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}"
-    )
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}")
     met = [sections[name]() for name in sys.argv[1:] or sections]
     return 0 if all(met) else 1
 
