@@ -138,6 +138,23 @@ def test_other_ops_are_callbacks(built):
         library(random(2, 3), random(1, 3))
 
 
+@pytest.mark.any_triton
+def test_common_ops_leave_sizes_dynamic(built):
+    norm = torch.nn.LayerNorm(4, device="cuda")
+
+    def function(x):
+        ids = x[:, 0].gt(0).long()
+        folds = x.sum(0), x.mean(-1, keepdim=True), x.argmax(1), x.topk(2), x.cumsum(0), x.var(1)
+        layers = norm(x), functional.gelu(x), functional.embedding(ids, x), x @ x.T, x.softmax(0)
+        moves = x.flip(0), x.repeat(2, 1), x.tril(), x[ids], x.swapaxes(0, 1), x.roll(1, 0)
+        return folds, layers, moves, torch.where(x != 0, x, 1.0), functional.cross_entropy(x, ids)
+
+    library = built(function, random(5, 4), dynamic={"x": [0]})
+    with torch.no_grad():
+        for rows in 5, 2, 33:
+            assert_same(function, library, random(rows, 4))
+
+
 @torch.library.custom_op("tilewright_tests::negate", mutates_args=["x"])
 def negate(x: torch.Tensor) -> None:
     x.copy_(torch.from_numpy(-x.cpu().numpy()))

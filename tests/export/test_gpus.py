@@ -119,6 +119,12 @@ def test_a_program_gets_the_results_of_python(program, cuda, tmp_path, mode, thr
 
 
 @pytest.mark.any_triton
+def test_graph_mode_launches_plainly_if_a_capture_is_broken(program, cuda):
+    (run,) = program.run("graph", CASES, STAND_IN_NO_GRAPHS="1")
+    assert differences(run, in_python(subject, CASES)) == []
+
+
+@pytest.mark.any_triton
 def test_with_no_driver_a_call_fails_with_a_message(program):
     if ctypes.util.find_library("cuda"):
         pytest.skip("this machine has a driver")

@@ -64,6 +64,11 @@ def test_intermediates_share_the_workspace(exported):
     assert "call.plan({4 * n, 4 * n});" in source  # for three tensors
 
 
+def test_a_lazy_negation_is_resolved(exported):
+    x = torch.tensor([1j]).conj().imag
+    assert tw.load(exported)(x, 1.0)[0].tolist() == [2]
+
+
 def test_eight_threads_share_an_instance(exported):
     library = tw.load(exported)
 
@@ -132,12 +137,12 @@ def test_an_export_replaces_only_its_own_files_and_only_if_it_succeeds(moved, mo
     assert old(x, 2.0)[0].tolist() == [-3] * 4
 
 
-def test_any_name_gives_valid_code_through_the_command(load_module, tmp_path, capsys, monkeypatch):
+def test_any_name_gives_valid_code_through_the_command(tmp_path, capsys, monkeypatch):
     source = r"""
         import torch
         from tests.export.kernels import add
 
-        weights = {'a "*/\\\n??/ %s': torch.ones(4)}
+        weights = {'a "*/\\\n??/ %s': torch.ones(4, device="cuda")}
 
         def données(new, errno, EOF, stream, 变量, min, X, x, int8_t, __x__, *rest):
             assert len(new) != 3, 'a "quote" */ \\'
@@ -146,9 +151,10 @@ def test_any_name_gives_valid_code_through_the_command(load_module, tmp_path, ca
 
         example_args = torch.ones(4), *[1.0] * 10
         """
-    module = load_module(b"\xef\xbb\xbf" + textwrap.dedent(source).encode(), '*/"m.py')
+    (file := tmp_path / "*" / '"m.py').parent.mkdir()
+    file.write_text(textwrap.dedent(source), encoding="utf-8-sig", newline="\r\n")
     monkeypatch.setattr("sys.path", list(sys.path))
-    command = ["export", f"{module.__file__}:données", "-o", str(tmp_path / "out"), "--json", "-"]
+    command = ["export", f"{file}:données", "-o", str(tmp_path / "out"), "--json", "-"]
     assert main([*command, "--target", "cpu", "--dynamic", "new:0=int:0..4"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["name"], list(summary["callbacks"])) == ("donnees", ["neg"])
@@ -190,6 +196,7 @@ def test_names_never_collide():
     ("words", "code", "message"),
     [
         (["nowhere"], 2, "MODULE:FUNCTION"),
+        (["--dynamic", "tests.export.kernels:nothing"], 2, "has no `nothing`"),
         (["no_such_module:f"], 2, "no module named 'no_such_module'"),
         (["tests.export.kernels:nothing"], 2, "has no `nothing`"),
         (["tests.export.kernels:add"], 2, "needs example arguments"),

@@ -39,7 +39,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("function", metavar="MODULE:FUNCTION", help="as in model:forward, or model.py:forward")
+    add("function", nargs="?", metavar="MODULE:FUNCTION", help="model:forward, or model.py:forward")
     add("-o", "--output", metavar="DIR", help="the folder to write (FUNCTION-export)")
     add(
         "--target",
@@ -85,13 +85,16 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _export(flags: argparse.Namespace) -> Any:
-    home, _, name = flags.function.rpartition(":")
+    sizes = list(flags.dynamic or [])
+    if flags.function is None and sizes:  # `--dynamic` has taken it for its value
+        flags.function, sizes[-1] = sizes[-1], ""
+    home, _, name = (flags.function or "").rpartition(":")
     if not home or not name:
-        raise UsageError(f"name the function as MODULE:FUNCTION, not {flags.function!r}")
-    dynamic = _dynamic(flags.dynamic or [])
-    module = _imported(home)
-    function = _member(module, name)
-    example = _example(module, name, flags)
+        raise UsageError(f"name the function as MODULE:FUNCTION, not {flags.function or ''!r}")
+    dynamic = _dynamic(sizes)
+    with _some_gpu():
+        module = _imported(home)
+        function, example = _member(module, name), _example(module, name, flags)
     return tilewright.export(
         function,
         *(((), example) if isinstance(example, dict) else (example,)),
@@ -103,6 +106,13 @@ def _export(flags: argparse.Namespace) -> Any:
         tune=not flags.no_tune,
         debug=flags.debug,
     )
+
+
+def _some_gpu() -> contextlib.AbstractContextManager[object]:
+    """A module may put its weights on "cuda", and prepare them with kernels."""
+    from tilewright.export.targets import local_gpu
+
+    return contextlib.nullcontext() if local_gpu() else tilewright.check()
 
 
 def _imported(home: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from tilewright import cache
+from tilewright.capture import virtual_gpu
 from tilewright.capture.interception import require_support
 from tilewright.capture.symbolic.constants import Captured, storage_bytes
 from tilewright.errors import UsageError
@@ -123,8 +124,9 @@ def _write(recipe: Recipe, builder: Builder, path: Path, tune: bool) -> Exported
         if recipe.weights.stored_bytes:
             write_weights(recipe.weights, new / f"{name}.weights")
         _build(project, builder, new)
-        own = local_gpu() if tune and project.is_tuned_on_use else None
-        if own and own.arch in recipe.program.target.architectures:
+        architectures = recipe.program.target.architectures
+        own = local_gpu() if tune and project.is_tuned_on_use and architectures else None
+        if own and own.arch in architectures:
             project = write_project(recipe, _measured(recipe, new))
             (new / f"lib{name}.so").unlink()  # it is loaded, so it must not be written over
             _build(project, builder, new)
@@ -185,6 +187,6 @@ def _in_reach(block: Captured, kind: str) -> torch.Tensor:
     memory = storage_bytes(block.storage)
     if kind != "cpu":
         memory = memory.to(torch.device("cuda", torch.cuda.current_device()))
-    elif local_gpu() is not None:
+    elif not virtual_gpu.installed():
         memory = memory.cpu()
     return memory.clone() if memory.data_ptr() % 16 else memory

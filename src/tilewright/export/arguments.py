@@ -85,6 +85,8 @@ def dense_strides(entry: Entry, shape: Sequence[int]) -> list[int]:
 
 def has_layout(entry: Entry, tensor: torch.Tensor) -> bool:
     """Whether the library can take the tensor's memory as it is."""
+    if tensor.is_neg() or tensor.is_conj():  # its memory holds other numbers than it does
+        return False
     dense = dense_strides(entry, tensor.shape)
     axes = zip(entry["strides"], dense, tensor.shape, tensor.stride(), strict=True)
     return tensor.numel() == 0 or all(

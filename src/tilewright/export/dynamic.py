@@ -24,7 +24,7 @@ def choices_by_leaf(
     """What is said of each leaf, or of the nearest container that holds it. None is nothing."""
     if isinstance(dynamic, bool | None):
         return dict.fromkeys(leaves, dynamic or None)
-    if isinstance(dynamic, tuple | list):
+    if isinstance(dynamic, tuple | list | set):
         if all(isinstance(each, str) for each in dynamic):
             dynamic = dict.fromkeys(dynamic, True)
         else:
@@ -81,6 +81,8 @@ def dim_of(choice: Any, name: str) -> Dim | None:
             return Dim(choice)
         case range(step=1) if choice:
             return Dim(None, max(choice.start, SMALLEST), min(choice.stop - 1, LARGEST))
+        case (int() as least, int() as most) if least <= most:
+            return Dim(None, max(least, SMALLEST), min(most, LARGEST))
         case (str() as label, range(step=1) as span) if span:
             return Dim(label, max(span.start, SMALLEST), min(span.stop - 1, LARGEST))
     if type(choice).__module__.startswith("torch.export") and not hasattr(choice, "root"):

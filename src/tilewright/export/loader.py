@@ -120,9 +120,7 @@ class Library:
         if kwargs or len(args) != self._flat_count:
             leaves = arguments.leaves_of(self._manifest, args, kwargs)
         try:
-            key = tuple(
-                [((t := leaves[n]).shape, t.stride(), t.dtype, t.device) for n, _ in self._tensors]
-            )
+            key = tuple([_outline(leaves[index]) for index, _ in self._tensors])
             layout = self._layouts[key]
         except KeyError:
             if len(self._layouts) >= _MAX_REMEMBERED:
@@ -217,6 +215,9 @@ class Library:
             arguments.read_sizes(entry, tensor, found)
             strides = tensor.stride()
             if not arguments.has_layout(entry, tensor):
+                repeats = any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+                if repeats and entry["written"]:
+                    raise UsageError(f"`{entry['name']}` is written, so it must not be expanded")
                 restrided.append((index, strides := arguments.dense_strides(entry, tensor.shape)))
             for wanted, stride in zip(entry["strides"], strides, strict=True):
                 if isinstance(wanted, dict):
@@ -366,6 +367,11 @@ def _serve(
         thread.error = error
         return 1
     return 0
+
+
+def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
+    is_lazy = tensor.is_neg() or tensor.is_conj()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, is_lazy
 
 
 def _always(value: Any) -> Callable[[], Any]:

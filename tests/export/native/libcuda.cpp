@@ -8,6 +8,7 @@
 //   STAND_IN_SM       90, unless it is set
 //   STAND_IN_ENGINE   the engine's library
 //   STAND_IN_KERNELS  a folder of instructions, each named by the checksum of its cubin
+//   STAND_IN_NO_GRAPHS  if set, no graph can be built
 #include <cuda.h>
 #include <dlfcn.h>
 #include <elf.h>
@@ -397,6 +398,7 @@ CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus* statu
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned long long) {
+  if (getenv("STAND_IN_NO_GRAPHS")) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   *made = new CUgraphExec_st;
   for (const CUgraphNode node : graph->nodes) (*made)->nodes.push_back(*node);
   return CUDA_SUCCESS;

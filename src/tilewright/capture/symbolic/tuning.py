@@ -35,6 +35,8 @@ def record_tuned(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if chosen is not None and is_static(*key):
         return launch(chosen)
     configs = _pruned(tuner, named, kwargs, dynamic=not is_static(*key))
+    if not recorder.setting.specializes:  # the CPU engine has neither warps nor stages
+        configs = list({(repr(c.kwargs), c.pre_hook): c for c in reversed(configs)}.values())[::-1]
     if len(configs) == 1:
         return launch(configs[0])
     if len(configs) > _MAX_CANDIDATES:

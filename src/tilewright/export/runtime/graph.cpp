@@ -66,7 +66,13 @@ void Lane::replay(void* stream) {
   if (chosen.empty() || !bring_up_to_date(chosen.front(), batch)) {
     const device::Unrestricted unrestricted;
     chosen.clear();
-    capture(chosen.emplace_back(), batch, side_stream());
+    try {
+      capture(chosen.emplace_back(), batch, side_stream());
+    } catch (const Error&) {  // such as when another thread waits for the whole device meanwhile
+      for (const Batch::Step& step : batch.steps)
+        device::issue(step.work, batch.parameters_of(step), stream);
+      return;
+    }
     if (graphs.size() >= kMaxGraphs) graphs.pop_back();
   }
   device::replay(chosen.front().graph, stream);

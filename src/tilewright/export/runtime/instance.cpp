@@ -177,8 +177,8 @@ void destroy(Instance* instance) {
     const auto entry = next++;
     guarded([&] {
       const device::Scope scope(device::Scope::Of{entry->second.context});
+      // Freeing waits for the device. A wait of our own would break a capture that is under way.
       const device::Unrestricted unrestricted;
-      device::synchronize_all();
       instance->residences.erase(entry);
     });
   }
