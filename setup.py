@@ -42,9 +42,13 @@ class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
+    def copy_file(self, infile: str, outfile: str, *args: object, **kwargs: object) -> None:
+        """In one step, since another environment may be loading the library."""
+        Path(shutil.copy(infile, f"{outfile}.new")).replace(outfile)
+
     def build_extension(self, ext: Extension) -> None:
         command = compiler()
-        work = Path(self.build_temp)
+        work = Path("build/objects")  # not `build_temp`, which pip makes anew for each install
         work.mkdir(parents=True, exist_ok=True)
 
         def run(*arguments: object) -> None:
