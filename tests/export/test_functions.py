@@ -82,6 +82,7 @@ def test_arithmetic_follows_python(built):
         library(2**40, 1, 1.0)
 
 
+@pytest.mark.any_triton
 def test_views_fills_and_copies_need_no_callback(built):
     def function(x):
         framed = torch.zeros(len(x) + 2, x.shape[1], device=x.device)
@@ -104,6 +105,7 @@ def test_views_fills_and_copies_need_no_callback(built):
     assert torch.equal(x.T, expected)
 
 
+@pytest.mark.any_triton
 def test_item_gives_scalars_and_sizes(built):
     def function(x, counts):
         count = min(int(total(counts).item()), 40)
@@ -187,6 +189,7 @@ def test_every_write_of_a_callback_is_kept(built):
         assert_same(function, library, *arguments())
 
 
+@pytest.mark.any_triton
 def test_each_way_through_tests_of_sizes_is_exported(built):
     class Doubling(torch.autograd.Function):
         @staticmethod
@@ -235,6 +238,7 @@ class Scaled(torch.nn.Module):
         return add(add(x, add(weight, weight, 2.0)), self.calls[:8])
 
 
+@pytest.mark.any_triton
 def test_constants_are_named_folded_and_replaceable(built, tmp_path):
     module, x = Scaled(), random(8)
     library = built(module, x, dynamic=False, debug=True)

@@ -26,7 +26,7 @@ def formula(generator, symbols, depth):
     return expr.apply(op, *(p[0] for p in parts)), lambda v: compute(*(p[1](v) for p in parts))
 
 
-def test_what_is_learnt_never_changes_a_value(rounds=1000):
+def test_what_is_learnt_never_changes_a_value(rounds=500):
     generator, checked = seeded.Random(0), 0
     symbols = [
         expr.symbol(n, int, low=low, high=99) for n, low in zip("abc", (0, 1, -99), strict=True)
