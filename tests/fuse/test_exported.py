@@ -62,6 +62,8 @@ def test_pointwise_ops_become_launches_and_not_callbacks():
         plain = [param.clone() for param in params]
         results = [*library(params, grads, 0.7), *params], [*step(plain, grads, 0.7), *plain]
         assert all(map(torch.equal, *results))
+    with pytest.raises(tw.TilewrightError, match="differ in their sizes"):
+        library(randn(10, 7), randn(10, 8), 0.7)
 
 
 def test_slices_that_come_to_overlap_keep_their_order():

@@ -168,6 +168,8 @@ def _record(
 
     recorder, sizes, effects = current(), _Sizes(), _Effects()
     name = _name_of(function)
+    if "._foreach_" in name:
+        _require_matching_items(name, args)
     values: list[Any] = []  # views and expressions
     fakes: list[tuple[torch.Tensor, torch.Tensor, int]] = []  # the fake, the tensor, its index
     indices: dict[int, int] = {}
@@ -261,6 +263,20 @@ def _record(
         parts = tuple(values), tuple(dict.fromkeys(written)), len(made), effects.pure, caller()
         recorder.add(Callback(name, recipe, text, *parts))
     return result
+
+
+def _require_matching_items(name: str, args: Sequence[Any]) -> None:
+    """On fake tensors, a list op does not compare the sizes of its operands."""
+    for first, *others in zip(
+        *(each for each in args if isinstance(each, list | tuple)), strict=False
+    ):
+        shapes = [
+            view_of(each).shape for each in (first, *others) if isinstance(each, torch.Tensor)
+        ]
+        for shape in shapes[1:]:
+            for sizes in zip(reversed(shapes[0]), reversed(shape), strict=False):
+                if 1 not in sizes:
+                    current().require_equal(*sizes, f"the lists of `{name}` differ in their sizes")
 
 
 def _refuse_data(name: str) -> Any:

@@ -51,7 +51,9 @@ def pointwise_pieces(callback: Callback) -> list[Piece] | None:
             made = revisiting.rehearse(callback, samples, device, hear)
         except (_NotPointwiseError, RuntimeError, IndexError, TypeError, ValueError):
             return None  # an op that minds the shapes fails on the samples
-    known = dict(zip(map(_key, [*samples, *made]), callback.values, strict=True))
+    # A later op may have shown two sizes to be one.
+    values = (recorder.simplified(v) if isinstance(v, View) else v for v in callback.values)
+    known = dict(zip(map(_key, [*samples, *made]), values, strict=True))
     pieces = [
         _piece(op.name, match.formula, operands, result, known, callback)
         for op, results in heard
