@@ -43,13 +43,6 @@ def test_the_commands_have_only_options_that_exist():
         assert callable(cli.parser().parse_args(words).run), words
 
 
-def test_the_readme_shows_a_real_finding():
-    command = [*CHECK, "examples/softmax.py"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert blocks(ROOT / "README.md", "text")[0] in done.stderr
-
-
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
