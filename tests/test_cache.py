@@ -11,6 +11,8 @@ import pytest
 from tilewright import cache
 from tilewright.errors import SetupError, UsageError
 
+pytestmark = pytest.mark.any_triton
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from tilewright.capture import virtual_gpu
 from tilewright.hardware import find_gpu
 
+pytestmark = pytest.mark.any_triton
+
 
 @pytest.fixture(autouse=True)
 def gpu():

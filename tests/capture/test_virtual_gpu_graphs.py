@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from tilewright.capture import virtual_gpu
 from tilewright.hardware import find_gpu
 
+pytestmark = pytest.mark.any_triton
+
 
 @pytest.fixture
 def graph():

@@ -4,6 +4,10 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
+pytestmark = pytest.mark.any_triton
+
 
 def test_install_in_a_process_that_has_already_used_torch():
     script = """

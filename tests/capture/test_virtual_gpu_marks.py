@@ -18,6 +18,8 @@ from tilewright.capture import virtual_gpu
 from tilewright.capture.virtual_gpu import native
 from tilewright.hardware import find_gpu
 
+pytestmark = pytest.mark.any_triton
+
 READ, UPDATE, OVERWRITE = range(3)
 EMPTY = 1_000_000  # the mark of fresh memory
 INT64S, MARKS = POINTER(c_int64), POINTER(c_int32)

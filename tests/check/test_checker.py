@@ -14,6 +14,8 @@ from tilewright.capture import intercept
 from tilewright.check.checker import Checker
 from tilewright.check.options import Options
 
+pytestmark = pytest.mark.any_triton
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -5,6 +5,8 @@ import pytest
 import tilewright as tw
 from tilewright.cache import cache_dir
 
+pytestmark = pytest.mark.any_triton
+
 PLUGIN = ("-p", "tilewright.check.pytest_plugin")
 CACHE = str(cache_dir())
 

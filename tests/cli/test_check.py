@@ -13,6 +13,8 @@ import pytest
 import tilewright
 from tilewright import cli
 
+pytestmark = pytest.mark.any_triton
+
 COMMAND = [sys.executable, "-m", "tilewright", "check"]
 
 

@@ -10,6 +10,8 @@ from benchmarks.random_kernels import generate
 from tilewright.check.job import prepare
 from tilewright.cpu.run import Settings
 
+pytestmark = pytest.mark.any_triton
+
 SEEDS = range(int(os.environ.get("RANDOM_KERNELS", "40")))
 OUTPUTS = ("shared", "int_out", "float_out")
 

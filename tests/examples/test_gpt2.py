@@ -10,6 +10,8 @@ import torch
 
 from tests.conftest import ON_GPU
 
+pytestmark = pytest.mark.any_triton
+
 FOLDER = Path(__file__).parents[2] / "examples/gpt2"
 # Large weights, or every step would repeat one token.
 SMALL = {"n_layer": 2, "n_embd": 96, "n_head": 3, "vocab_size": 301, "initializer_range": 0.3}
@@ -73,7 +75,6 @@ def test_the_exported_program_gives_the_same_tokens(cuda, example, original, tmp
         assert subprocess.run([program, *map(str, refused)], capture_output=True).returncode == 1
 
 
-@pytest.mark.any_triton
 def test_distilgpt2_is_clean_and_gives_the_same_tokens(gpu, cuda, example, tmp_path):
     model = example("model")
     try:

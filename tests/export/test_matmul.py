@@ -12,6 +12,8 @@ from tilewright.matmul import exported
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.problem import Problem
 
+pytestmark = pytest.mark.any_triton
+
 
 def half(*shape):
     return random(*shape, dtype=torch.float16) / 4
@@ -39,7 +41,6 @@ def test_a_matmul_of_any_sizes(built):
         library(half(2, 3), half(4, 5), half(5))
 
 
-@pytest.mark.any_triton
 def test_experts_and_computed_scales_need_no_callback(built):
     up, down = half(4, 32, 64), half(4, 32, 32)
     counts = torch.tensor([1, 0, 2, 1], device="cuda")
@@ -56,7 +57,6 @@ def test_experts_and_computed_scales_need_no_callback(built):
         assert_same(function, library, half(count, 32), half(count, 4))
 
 
-@pytest.mark.any_triton
 def test_ranges_of_rows_split_sums_as_python_does():
     gpu, sizes = find_gpu("h100"), {"n": 768, "k": 3072}
     dtypes = dict.fromkeys(("dtype", "weight_dtype", "out_dtype"), "fp32")

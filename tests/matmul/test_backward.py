@@ -16,7 +16,7 @@ from tests.matmul.oracle import (
     route,
 )
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.usefixtures("cuda"), pytest.mark.any_triton]
 
 fp32 = partial(randn, dtype=torch.float32)
 

@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed
 
 import tilewright as tw
+
+pytestmark = pytest.mark.any_triton
 
 RANKS, TOKENS, LOCAL_EXPERTS = 2, 12, 3
 

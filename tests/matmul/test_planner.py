@@ -17,6 +17,8 @@ from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.load import expected_row_tiles
 from tilewright.matmul.planner.problem import Problem
 
+pytestmark = pytest.mark.any_triton
+
 
 def test_planning_imports_neither_torch_nor_triton():
     code = "import sys, tilewright; tilewright.plan(1, 64, 64); print(*sys.modules)"

@@ -10,6 +10,8 @@ import pytest
 from tilewright.cli import main
 from tilewright.trace import load
 
+pytestmark = pytest.mark.any_triton
+
 
 def header_of(page):
     data = re.search(r'id="data".*?>\s*(\S+)', page)[1]

@@ -8,6 +8,8 @@ import pytest
 import tilewright as tw
 from tilewright.trace import load
 
+pytestmark = pytest.mark.any_triton
+
 
 @pytest.fixture(scope="module")
 def trace(kernels):

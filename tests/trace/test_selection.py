@@ -7,7 +7,7 @@ import triton.language as tl
 
 import tilewright as tw
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.any_triton]
 
 
 def ids(launch):
