@@ -28,6 +28,12 @@ def test_a_bad_access_names_its_line_and_its_item(gpu, short, kind):
         for x, y in zip(*arguments(), strict=True):
             kernels.axpy[(1,)](x, y, 1.0, 64)
 
+    def with_another_kernel():
+        x, y, z = torch.ones(3, 64, device="cuda")
+        kernels.axpy[(1,)](x, y, 1.0, 64)
+        z.neg_()
+
+    findings_of(tw.fuse(with_another_kernel))  # whose name must not show below
     (plain,) = findings_of(loop).findings
     for _ in range(2):  # the second call repeats the first one's plan
         report = findings_of(lambda: tw.foreach(kernels.axpy, 1, *arguments(), 1.0, 64))

@@ -45,8 +45,10 @@ _owner_tables: collections.OrderedDict[Hashable, torch.Tensor] = collections.Ord
 
 def _kernel_for(group: Group, wanted: set[Form], device: int) -> tuple[_Kernel, dict[Form, int]]:
     options = group.launch_options
+    # A kernel with further bodies would do, but findings and profiles would show its name.
+    names = frozenset(body.name for body in group.bodies)
     with _lock:
-        known = _kernels[tables.compilation_key(device), *options.items()]
+        known = _kernels[tables.compilation_key(device), names, *options.items()]
         for kernel in reversed(known):
             if choices := kernel.choices(wanted):
                 return kernel, choices
