@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -35,6 +36,7 @@ def project(pytester, copy_source, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     # pytester moves $HOME, and with it the cache that holds the built virtual GPU.
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", CACHE)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)  # another test's
     pytester.makepyfile(kernels=copy_source)
     pytester.syspathinsert()
     return pytester
