@@ -47,8 +47,9 @@ def _kernel_for(group: Group, wanted: set[Form], device: int) -> tuple[_Kernel, 
     options = group.launch_options
     # A kernel with further bodies would do, but findings and profiles would show its name.
     names = frozenset(body.name for body in group.bodies)
+    key: tuple[Any, ...] = tables.compilation_key(device), names, *options.items()
     with _lock:
-        known = _kernels[tables.compilation_key(device), names, *options.items()]
+        known = _kernels[key]
         for kernel in reversed(known):
             if choices := kernel.choices(wanted):
                 return kernel, choices
