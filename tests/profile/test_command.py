@@ -73,6 +73,23 @@ def test_a_script_that_fails_leaves_its_profile(write, run, ending, code, said):
     assert flops_in("p.json")["add"] == 10
 
 
+def test_a_hook_that_exits_with_0_does_not_hide_the_failure(write, run, monkeypatch):
+    codes = []
+    monkeypatch.setattr(cli.process, "_exit", lambda code: (codes.append(code), sys.exit()))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    _, _, err = run(write("sys.excepthook = lambda *error: os._exit(0)\n1 / 0"))
+    assert codes == [3] and "the script failed" in err
+
+
+@pytest.mark.parametrize("obstacle", ["p.rank0.json", ".p.json.lock"])
+def test_a_rank_says_what_it_cannot_write(write, run, monkeypatch, obstacle):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    Path(obstacle).mkdir()
+    code, _, err = run("--json", "p.json", write(""))
+    assert code == 2 and f"{obstacle}: Is a directory" in err
+
+
 def test_a_segmentation_fault_leaves_the_profile(write):
     script = write("adder(10)(); print('noise'); import ctypes; ctypes.string_at(0)")
     command = [sys.executable, *COMMAND, "--json", "-", script]

@@ -1,14 +1,11 @@
 """Runs a script under the checker, and perhaps the tracer, and publishes what they found."""
 
 import argparse
-import contextlib
-import os
-import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from tilewright.check.console import Console
 from tilewright.check.finding import Finding
@@ -20,6 +17,7 @@ from tilewright.check.session import Session
 from tilewright.check.settings import Settings, load_settings
 from tilewright.cli import process, script
 from tilewright.cli.exit_code import ExitCode
+from tilewright.cli.supervise import supervise
 from tilewright.errors import TilewrightError, UsageError
 from tilewright.trace.options import Selection
 
@@ -46,10 +44,8 @@ def check_script(flags: argparse.Namespace, recording: Recording | None) -> int:
         given_settings(flags),
         use_baseline=not outputs.writes_baseline,
     )
-    with contextlib.ExitStack() as streams:
-        stderr = streams.enter_context(process.own_copy(2))
-        takes_stdout = outputs.takes_stdout or (traces and traces.takes_stdout)
-        stdout = streams.enter_context(process.reserve_stdout()) if takes_stdout else None
+    takes_stdout = outputs.takes_stdout or bool(traces and traces.takes_stdout)
+    with process.own_streams(takes_stdout=takes_stdout) as (stdout, stderr):
         return _Run(program, settings, outputs, traces, stdout, stderr).check()
 
 
@@ -107,48 +103,33 @@ class _Run:
 
             self._tracer = Tracer(traces.selection, settings.options, Path(program.name).name)
         self._session = Session(settings, self._console, runner=self._tracer)
-        self._pid = os.getpid()
         self._finishing = threading.RLock()
-        self._raised = False
         self._code: ExitCode | None = None
 
     def check(self) -> int:
-        with process.on_interrupt(self._stop), self._session.running():
-            try:
-                with process.on_abrupt_exit(lambda status: self._finish(failed=status != 0)):
-                    hook = sys.excepthook
-                    failure = script.run_script(self._program)
-                    self._show_failure(failure, hooked=sys.excepthook is not hook)
-                    script.wait_for_leftovers()
-            except KeyboardInterrupt:
-                self._stop()
-        if os.getpid() != self._pid:  # the script forked, and its child ran to the end
-            status = failure.code if isinstance(failure, SystemExit) else None
-            return status if isinstance(status, int) else int(failure is not None)
-        return self._finish(failed=failure is not None)
+        ending = supervise(
+            self._program,
+            show=self._show_failure,
+            on_exit=lambda failed: self._finish(failed=failed),
+            on_interrupt=self._on_interrupt,
+            within=self._session.running(),
+        )
+        return ending.status if ending.in_child else self._finish(failed=ending.failure is not None)
 
-    def _show_failure(self, failure: BaseException | None, *, hooked: bool) -> None:
+    def _show_failure(self, failure: BaseException) -> None:
         if isinstance(failure, TilewrightError):
             self._session.record(Report(unsupported=[str(failure)]))
-            return
-        if hooked and failure is not None and not isinstance(failure, SystemExit):
-            self._raised = True  # whatever status the hook exits with
-            failure = script.call_excepthook(failure)
-        process.flush_streams()
-        if failure is not None:
+        else:
             text = script.failure_text(failure, with_our_frames=self._session.crashed)
             self._console.write(text + "\n")
 
-    def _stop(self) -> NoReturn:
-        if os.getpid() != self._pid:
-            process.exit_now(ExitCode.INTERRUPTED)
+    def _on_interrupt(self) -> ExitCode:
         self._session.record(Report(interrupted=True))
-        process.exit_now(self._finish(failed=True))
+        return self._finish(failed=True)
 
     def _finish(self, *, failed: bool) -> ExitCode:
         with self._finishing:
             if self._code is None:
-                failed |= self._raised
                 report = self._session.take_report()
                 self._session.discard_spool()
                 self._code = self._exit_code(report, failed)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib.machinery
 import inspect
+import math
 import os
 import re
 import sys
@@ -170,10 +171,12 @@ def _argument(text: str) -> Any:
         if not isinstance(dtype, torch.dtype):
             raise UsageError(f"--arg {text}: torch has no dtype {match[1]!r}")
         shape = [int(size) for size in re.findall(r"\d+", match[2])]
+        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 2**63:
+            raise UsageError(f"--arg {text}: the tensor's size does not fit 64 bits")
         return torch.empty(shape, dtype=dtype, device="meta")
     try:
         return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         raise UsageError(
             f"--arg {text}: give a tensor such as 'float16[8,64]', or a Python literal"
         ) from None
@@ -181,6 +184,8 @@ def _argument(text: str) -> Any:
 
 def _dynamic(sizes: Sequence[str]) -> Any:
     if "" in sizes:
+        if any(sizes):
+            raise UsageError("--dynamic alone covers every size: give it alone, or name each size")
         return True
     by_leaf: dict[str, Any] = {}
     for text in sizes:
@@ -189,10 +194,10 @@ def _dynamic(sizes: Sequence[str]) -> Any:
         leaf, axis, name = match["leaf"], match["axis"], match["name"]
         span = range(int(match["low"]), int(match["high"]) + 1) if match["low"] else None
         choice = (name or True) if span is None else (name, span) if name else span
-        if axis is None:
-            by_leaf[leaf] = choice
-        elif isinstance(by_leaf.setdefault(leaf, {}), dict):
-            by_leaf[leaf][int(axis)] = choice
+        owner: Any = by_leaf if axis is None else by_leaf.setdefault(leaf, {})
+        key = leaf if axis is None else int(axis)
+        if not isinstance(owner, dict) or owner.setdefault(key, choice) != choice:
+            raise UsageError(f"--dynamic {text}: an earlier --dynamic describes that otherwise")
     return by_leaf
 
 

@@ -27,17 +27,24 @@ def flush_streams() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def own_copy(descriptor: int) -> TextIO:
-    """A standard stream that the script can neither redirect nor close."""
+@contextlib.contextmanager
+def own_streams(*, takes_stdout: bool) -> Iterator[tuple[TextIO | None, TextIO]]:
+    """Copies of stdout and stderr that the script can neither redirect nor close.
+
+    If the command `takes_stdout`, all other output, even of C code and of children, goes to
+    stderr from now on. Otherwise there is no copy of stdout.
+    """
+    with contextlib.ExitStack() as streams:
+        stdout, stderr = None, streams.enter_context(_copy(2))
+        if takes_stdout:
+            flush_streams()
+            stdout = streams.enter_context(_copy(1))
+            os.dup2(2, 1)
+        yield stdout, stderr
+
+
+def _copy(descriptor: int) -> TextIO:
     return os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
-
-
-def reserve_stdout() -> TextIO:
-    """Sends all output, even of C code and of children, to stderr. Returns the real stdout."""
-    flush_streams()
-    stdout = own_copy(1)
-    os.dup2(2, 1)
-    return stdout
 
 
 @contextlib.contextmanager

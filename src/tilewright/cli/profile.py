@@ -1,7 +1,6 @@
 """`tilewright profile`."""
 
 import argparse
-import contextlib
 import json
 import os
 import signal
@@ -9,13 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import TextIO
 
 from tilewright.check.console import Console
 from tilewright.check.outputs import write_text
 from tilewright.check.render import Style
 from tilewright.cli import process, script
 from tilewright.cli.exit_code import ExitCode
+from tilewright.cli.supervise import supervise
 from tilewright.errors import TilewrightError, UsageError
 from tilewright.hardware import find_gpu
 from tilewright.profile.report import diff, files, ranks, stored, table
@@ -101,10 +101,8 @@ def run(flags: argparse.Namespace) -> int:
         )
     if flags.target is not None:
         find_gpu(flags.target)
-    with contextlib.ExitStack() as streams:
-        stderr = streams.enter_context(process.own_copy(2))
-        takes_stdout = any(output.path is None for output in outputs)
-        stdout = streams.enter_context(process.reserve_stdout()) if takes_stdout else None
+    takes_stdout = any(output.path is None for output in outputs)
+    with process.own_streams(takes_stdout=takes_stdout) as (stdout, stderr):
         return _Run(flags, outputs, stdout, Console(stderr)).profile(program)
 
 
@@ -151,7 +149,6 @@ class _Run:
         self._outputs, self._stdout, self._console, self._top = outputs, stdout, console, flags.top
         self._profiler = Profiler(flags.target, flags.ring_bytes, console)
         self._job = ranks.Job.from_environment()
-        self._pid = os.getpid()
         self._finishing = threading.RLock()
         self._code: ExitCode | None = None
         if self._job:
@@ -166,41 +163,29 @@ class _Run:
 
         self._profiler.start()
         before_dying(self._on_signal)
-        with process.on_interrupt(self._on_interrupt):
-            try:
-                with process.on_abrupt_exit(self._on_exit):
-                    hook = sys.excepthook
-                    failure = script.run_script(program)
-                    self._show_failure(failure, hooked=sys.excepthook is not hook)
-                    script.wait_for_leftovers()
-            except KeyboardInterrupt:
-                self._on_interrupt()
-        if os.getpid() != self._pid:  # the script forked, and its child ran to the end
-            status = failure.code if isinstance(failure, SystemExit) else None
-            process.exit_now(status if isinstance(status, int) else int(failure is not None))
-        if isinstance(failure, TilewrightError):
+        ending = supervise(
+            program, show=self._show_failure, on_exit=self._on_exit, on_interrupt=self._on_interrupt
+        )
+        if ending.in_child:
+            process.exit_now(ending.status)
+        if isinstance(ending.failure, TilewrightError):
             return self._finish(ExitCode.CANNOT_CHECK, "failed")
-        return self._on_exit(failure is not None)
+        return self._on_exit(ending.failure is not None)
 
-    def _show_failure(self, failure: BaseException | None, *, hooked: bool) -> None:
+    def _show_failure(self, failure: BaseException) -> None:
         if isinstance(failure, TilewrightError):
             self._console.announce(f"error: {failure}")
-            return
-        if hooked and failure is not None and not isinstance(failure, SystemExit):
-            failure = script.call_excepthook(failure)
-        process.flush_streams()
-        if failure is not None:
+        else:
             self._console.write(script.failure_text(failure, with_our_frames=False) + "\n")
 
-    def _on_exit(self, status: int) -> ExitCode:
-        if status:
+    def _on_exit(self, failed: bool) -> ExitCode:
+        if failed:
             return self._finish(ExitCode.SCRIPT_FAILED, "failed")
         return self._finish(ExitCode.CLEAN, None)
 
-    def _on_interrupt(self) -> NoReturn:
-        if os.getpid() == self._pid:
-            self._finish(ExitCode.INTERRUPTED, "was interrupted", waits=False)
-        process.exit_now(ExitCode.INTERRUPTED)
+    def _on_interrupt(self) -> ExitCode:
+        self._finish(ExitCode.INTERRUPTED, "was interrupted", waits=False)
+        return ExitCode.INTERRUPTED
 
     def _on_signal(self, number: int) -> None:
         self._finish(

@@ -1,10 +1,11 @@
 """The profiles of a distributed job: one for each rank, and all of them as one."""
 
 import collections
+import contextlib
 import os
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,7 +43,8 @@ class Job:
 
     def forget_earlier_run(self, outputs: Sequence[files.Output]) -> None:
         if stored_path := _stored_path(outputs):
-            for_rank(stored_path, self.rank).unlink(missing_ok=True)
+            with _writing(own := for_rank(stored_path, self.rank)):
+                own.unlink(missing_ok=True)
 
     def publish(self, profile: Profile, outputs: Sequence[files.Output]) -> Profile | None:
         """Writes this rank's files. The last rank to end also writes the merged ones.
@@ -57,10 +59,13 @@ class Job:
         stored_path = _stored_path(outputs)
         if stored_path is None:
             return None
-        stored_path.parent.mkdir(parents=True, exist_ok=True)
         from filelock import FileLock  # `tilewright doctor` must start without any library
 
-        with FileLock(stored_path.with_name(f".{stored_path.name}.lock")):
+        lock = stored_path.with_name(f".{stored_path.name}.lock")
+        with _writing(lock):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = FileLock(lock).acquire()
+        with held:
             files.write(profile, files.Output("json", for_rank(stored_path, self.rank)))
             paths = [for_rank(stored_path, rank) for rank in range(self.size)]
             if not all(path.exists() for path in paths):
@@ -71,6 +76,14 @@ class Job:
         merged = merge(parts)
         files.write_all(merged, [output for output in outputs if output.kind != "perfetto"])
         return merged
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _stored_path(outputs: Sequence[files.Output]) -> Path | None:
