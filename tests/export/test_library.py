@@ -69,6 +69,17 @@ def test_a_lazy_negation_is_resolved(exported):
     assert tw.load(exported)(x, 1.0)[0].tolist() == [2]
 
 
+def test_wrong_callbacks(exported):
+    for callbacks, words in [
+        ([torch.neg], "must be a dict by name"),
+        ({"neg": 3}, "must be a function"),
+        ({"neg": lambda x: None}, r"must give a tensor of shape \[4\], not NoneType"),
+        ({"neg": lambda x: ()}, "must give a tensor"),
+    ]:
+        with pytest.raises(tw.UsageError, match=words):
+            tw.load(exported, callbacks=callbacks)(torch.zeros(4), 1.0)
+
+
 def test_eight_threads_share_an_instance(exported):
     library = tw.load(exported)
 
@@ -104,7 +115,7 @@ def test_wrong_arguments(exported, args, words):
         ("model.weights", lambda content: content[:-4], "cut short"),
         ("model.weights", lambda content: content.replace(b"s 1", b"s 2"), "another format"),
         ("export.json", lambda content: content[:99], "is damaged"),
-        ("export.json", lambda content: content.replace(b'on": 1', b'on": 2'), "format version 2"),
+        ("export.json", lambda content: content.replace(b'on": 1', b'on": 2'), "has version 2"),
         ("export.json", lambda content: content.replace(b'"inputs"', b'"x"'), "is damaged"),
         ("export.json", lambda content: content.replace(b'gest": "', b'gest": "0'), "two exports"),
     ],
@@ -202,6 +213,11 @@ def test_names_never_collide():
         (["tests.export.kernels:add"], 2, "needs example arguments"),
         (["tests.export.kernels:add", "--arg", "real[3]"], 2, "no dtype 'real'"),
         (["tests.export.kernels:add", "--dynamic", "x:y"], 2, "write x, x:0"),
+        (["m:f", "--dynamic", "x", "--dynamic", "x:0=n"], 2, "describes that otherwise"),
+        (["m:f", "--dynamic", "x:0=n", "--dynamic", "x:0=1..4"], 2, "describes that otherwise"),
+        (["m:f", "--dynamic", "--dynamic", "x:0=n"], 2, "give it alone"),
+        (["tests.export.kernels:add", "--arg", "{[1]: 2}"], 2, "or a Python literal"),
+        (["tests.export.kernels:add", "--arg", f"fp32[{2**62}]"], 2, "does not fit 64 bits"),
         (["tests.export.kernels:softmax", "--arg", "fp16[3]"], 3, "not enough values to unpack"),
     ],
 )

@@ -89,6 +89,14 @@ def test_json_is_strict_and_reads_back(profile, tmp_path):
     assert stored.load(path).to_json() == data
 
 
+@pytest.mark.parametrize(
+    "peaks", [{"flops_per_s": {"": 1}}, {"flops_per_s": {"fp64": 1e12}}, {"bytes_per_s": 1e90}]
+)
+def test_the_page_takes_any_peaks(profile, peaks):
+    odd = replace(profile, device=replace(profile.device, **peaks))
+    assert "matmul_kernel" in files.content(odd, "html")
+
+
 def places_in(value, path=()):
     members = value.items() if isinstance(value, dict) else ()
     for key, member in list(enumerate(value))[:2] if isinstance(value, list) else members:

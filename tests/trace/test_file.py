@@ -55,7 +55,7 @@ def test_a_damaged_file_is_refused_or_reads_the_same(trace, path):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"format": "tilewright-trace", "version": 2}, "version 2, which is newer.*upgrade"),
+        ({"format": "tilewright-trace", "version": 2}, "has version 2, .*: upgrade"),
         ({"format": "tilewright-trace", "version": 1}, "damaged"),
         ({"version": 1}, "not a tilewright trace file"),
     ],

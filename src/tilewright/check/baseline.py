@@ -10,6 +10,7 @@ from pathlib import Path
 from tilewright.check.finding import Finding
 from tilewright.check.source import source_of
 from tilewright.errors import UsageError
+from tilewright.formats import DamagedError, read_as, require_version
 
 VERSION = 1
 
@@ -62,15 +63,11 @@ def entry_for(finding: Finding, root: Path) -> Entry:
 def read_baseline(path: Path) -> Baseline:
     try:
         data = json.loads(path.read_bytes())
-        if data["version"] != VERSION:
-            raise UsageError(
-                f"the baseline {path} has version {data['version']!r}, but this tilewright reads "
-                f"version {VERSION}: write it again"
-            )
-        entries = frozenset(Entry(**entry) for entry in data["entries"])
+        require_version(data, VERSION, f"the baseline {path}", "write it again")
+        entries = frozenset(read_as(Entry, entry, "an entry") for entry in data["entries"])
     except OSError as error:
         raise UsageError(f"cannot read the baseline {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
+    except (DamagedError, ValueError, KeyError, TypeError, RecursionError):
         raise UsageError(f"{path} is not a baseline written by tilewright") from None
     return Baseline(path.resolve().parent, entries)
 

@@ -8,8 +8,7 @@ from typing import Any
 from tilewright.capture.launch import Tuning
 from tilewright.check import render
 from tilewright.check.finding import Finding
-from tilewright.errors import UsageError
-from tilewright.ir.location import Frame
+from tilewright.formats import read_as, require_version
 
 JSON_VERSION = 1
 
@@ -70,16 +69,8 @@ class Report:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Report":
         """The inverse of `to_json`."""
-        if data.get("version") != JSON_VERSION:
-            raise UsageError(
-                f"the report is of version {data.get('version')!r}, but this tilewright reads "
-                f"version {JSON_VERSION}"
-            )
-        values = {each.name: data[each.name] for each in dataclasses.fields(cls)}
-        for name in ("findings", "suppressed", "baselined"):
-            values[name] = [_finding_from_json(finding) for finding in data[name]]
-        values["autotune"] = [Tuning(**tuning) for tuning in data["autotune"]]
-        return cls(**values)
+        require_version(data, JSON_VERSION, "the report", "run the check again")
+        return read_as(cls, data, "the report")
 
 
 def _merge_findings(known: list[Finding], more: Iterable[Finding]) -> list[Finding]:
@@ -116,12 +107,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(member) for key, member in value.items()}
     return [_plain(member) for member in value] if isinstance(value, list | tuple) else value
-
-
-def _finding_from_json(data: dict[str, Any]) -> Finding:
-    values: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
-    }
-    values["callers"] = tuple(Frame(**frame) for frame in data["callers"])
-    values["launched_at"] = Frame(**data["launched_at"])
-    return Finding(**values)

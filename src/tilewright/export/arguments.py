@@ -8,7 +8,7 @@ import torch
 
 from tilewright.errors import UsageError
 from tilewright.export import trees
-from tilewright.export.manifest import Manifest, dtype_name
+from tilewright.export.manifest import Manifest, dtype_name, spelling_of
 
 Entry = Mapping[str, Any]  # one of the manifest's inputs
 
@@ -41,7 +41,7 @@ def require_like_example(entry: Entry, value: Any) -> None:
     """For all that is no tensor."""
     name, kind = entry["name"], entry["kind"]
     if kind == "fixed":
-        if repr(value) != entry["repr"]:
+        if spelling_of(value) != entry["repr"]:
             raise UsageError(f"the function was exported for `{name}` = {entry['repr']} alone")
     elif not isinstance(value, _KINDS[kind]):
         raise UsageError(f"`{name}` must be of type {kind}, not {type(value).__name__}")

@@ -52,10 +52,14 @@ def serve(
         made = results_in((own or find_function(callback["function"]))(*args, **kwargs))
         first_result = len(values) - len(callback["results"])
         for index, place in enumerate(callback["results"], first_result):
-            if made[place].shape != memory[index].shape:
+            result, wanted = made[place] if place < len(made) else None, list(memory[index].shape)
+            given = (
+                list(result.shape) if isinstance(result, torch.Tensor) else type(result).__name__
+            )
+            if given != wanted:
                 raise UsageError(
-                    f"the callback `{callback['name']}` must give a tensor of shape "
-                    f"{list(memory[index].shape)}, not {list(made[place].shape)}"
+                    f"the callback `{callback['name']}` must give a tensor of shape {wanted}, "
+                    f"not {given}"
                 )
             seen[index] = made[place]
         for index in callback["written"]:

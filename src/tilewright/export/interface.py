@@ -11,7 +11,7 @@ from tilewright.capture.symbolic.program import View
 from tilewright.export.dynamic import LARGEST, SMALLEST
 from tilewright.export.expressions import Speller
 from tilewright.export.inputs import Input, NumberInput, TensorInput
-from tilewright.export.manifest import dtype_name
+from tilewright.export.manifest import dtype_name, spelling_of
 from tilewright.export.names import Names
 from tilewright.export.program import Program
 from tilewright.export.schedule import Schedules
@@ -126,7 +126,7 @@ def inputs_as_json(program: Program, schedules: Schedules) -> list[dict[str, Any
         if isinstance(leaf, NumberInput):
             return {"kind": leaf.symbol.kind.__name__, "word": words[leaf.symbol]}
         if not isinstance(leaf, TensorInput):
-            return {"kind": "fixed", "repr": repr(leaf.value)}
+            return {"kind": "fixed", "repr": spelling_of(leaf.value)}
         view = leaf.view
         own = [each for each in view.strides if isinstance(each, Symbol) and each not in view.shape]
         return {

@@ -37,6 +37,8 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"`path` must be the folder of an export, not {type(path).__name__}")
+    if not isinstance(callbacks, Mapping | None):
+        raise UsageError(f"`callbacks` must be a dict by name, not {type(callbacks).__name__}")
     folder = Path(path).absolute()
     folder = folder.parent if folder.is_file() and folder.suffix in (".so", ".json") else folder
     if not folder.is_dir():
@@ -300,6 +302,8 @@ class Library:
         """`function` takes the place of the torch function, and is called as that would be."""
         if name not in self.callbacks:
             raise UsageError(f"there is no callback {name!r}: the library has {self.callbacks}")
+        if not callable(function):
+            raise UsageError(f"the callback {name!r} must be a function, not {function!r}")
         self._own[name] = function
 
     def set_graph_mode(self, on: bool) -> None:

@@ -1,10 +1,12 @@
 """`export.json`: what an exported folder holds, and how to call its library."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UsageError
+from tilewright.formats import require_version
 
 FILE = "export.json"
 FORMAT, VERSION = "tilewright export", 1
@@ -17,19 +19,24 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def spelling_of(value: Any) -> str:
+    """Tells apart the values of a built-in argument. An array's `repr` rounds and abridges."""
+    if hasattr(value, "__array_interface__") and getattr(value, "shape", None):
+        digest = hashlib.sha256(value.tobytes()).hexdigest()[:16]
+        return f"{value.dtype}{list(value.shape)} with digest {digest}"
+    return repr(value)
+
+
 def read_manifest(folder: Path, any_version: bool = False) -> Manifest:
     path = folder / FILE
     try:
         manifest = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"{folder} is no export: cannot read {FILE}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise UsageError(f"{path} was not written by tilewright")
-    if manifest.get("version") != VERSION and not any_version:
-        raise UsageError(
-            f"{path} has format version {manifest.get('version')}, and this tilewright reads "
-            f"version {VERSION}: export the function again"
-        )
+    if not any_version:
+        require_version(manifest, VERSION, str(path), "export the function again")
     return manifest

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UsageError
+from tilewright.formats import DamagedError, require_version
 
 FORMAT, VERSION = "tilewright-trace", 1
 _HEADER = "trace.json"
 _MAX_BYTES = 4 << 30
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError),
-    *(LookupError, TypeError, ValueError, AttributeError),
+    *(LookupError, TypeError, ValueError, AttributeError, DamagedError),
 )
 
 
@@ -57,11 +58,7 @@ def unpacked(path: Path) -> Iterator[tuple[dict[str, Any], list[bytes]]]:
 def _require_known(path: Path, header: dict[str, Any]) -> None:
     if header.get("format") != FORMAT:
         raise UsageError(f"{path} is not a tilewright trace file")
-    if header["version"] > VERSION:
-        raise UsageError(
-            f"{path} has format version {header['version']}, which is newer than the version "
-            f"{VERSION} that this tilewright reads: upgrade tilewright"
-        )
+    require_version(header, VERSION, str(path), "trace it again")
 
 
 def write(path: Path, content: bytes) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import UsageError
+from tilewright.formats import require_version
 
 JSON_VERSION = 1
 
@@ -40,11 +41,7 @@ class Plan:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Plan":
         """The plan in what `tilewright plan --json` wrote."""
-        if data.get("version") != JSON_VERSION:
-            raise UsageError(
-                f"the plan is of version {data.get('version')!r}, but this tilewright reads "
-                f"version {JSON_VERSION}"
-            )
+        require_version(data, JSON_VERSION, "the plan", "run `tilewright plan --json` again")
         return cls(**{name: data.get(name) for name in _DOMAINS})  # type: ignore[arg-type]
 
 

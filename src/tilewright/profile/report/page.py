@@ -120,7 +120,7 @@ def _roofs(device: Device, rows: Sequence[Row]) -> dict[str, float]:
     }
     names: dict[float, list[str]] = {}
     for name, peak in device.flops_per_s.items():
-        if name.split()[0] not in unused:
+        if name.partition(" ")[0] not in unused:
             names.setdefault(float(f"{peak / 1e12:.3g}"), []).append(name)
     return {", ".join(same): peak for peak, same in names.items()}
 
@@ -128,7 +128,7 @@ def _roofs(device: Device, rows: Sequence[Row]) -> dict[str, float]:
 def _plot(profile: Profile, kernels: Sequence[Row], whole_ns: int) -> dict[str, Any]:
     placed = [(at, row, p) for at, row in enumerate(kernels) if (p := _position(row))][:_MAX_POINTS]
     roofs, slope = _roofs(profile.device, kernels), profile.device.bytes_per_s / 1e12
-    highest = max(roofs.values())
+    highest = max(roofs.values(), default=1.0)
     x = _Axis.around([0.5, 4 * highest / slope, *(p[0] for *_, p in placed)], _LEFT, _RIGHT)
     y = _Axis.around([highest, slope / 2, *(p[1] for *_, p in placed)], _BOTTOM, _TOP)
     first = max(10.0**x.low, 10.0**y.low / slope)
@@ -185,7 +185,7 @@ def _place_labels(points: list[dict[str, Any]], lines: Sequence[Box]) -> None:
         for p in points
     ]
     for left, top, right, bottom in lines:
-        steps = int(right - left) // 8 + 1
+        steps = int(abs(right - left)) // 8 + 1
         for step in range(steps + 1):
             x, y = left + (right - left) * step / steps, top + (bottom - top) * step / steps
             taken.append((x - 1, y - 1, x + 1, y + 1))

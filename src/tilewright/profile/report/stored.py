@@ -1,25 +1,14 @@
 """The versioned JSON form of a profile."""
 
-import dataclasses
 import json
 import math
 import os
-import types
-import typing
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import UsageError
-from tilewright.profile.result import (
-    MAX_DEPTH,
-    QUALITIES,
-    Device,
-    Metric,
-    Profile,
-    Rank,
-    Row,
-    Scope,
-)
+from tilewright.formats import DamagedError, read_as, require_version
+from tilewright.profile.result import MAX_DEPTH, QUALITIES, Profile, Row, Scope
 
 FORMAT, VERSION = "tilewright-profile", 1
 _MAX_BYTES = 1 << 30
@@ -82,51 +71,27 @@ def load(path: str | os.PathLike[str]) -> Profile:
         raise UsageError(f"{path} is not a profile: it is cut short, or is not JSON") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise UsageError(f"{path} is not a profile: write one with `tilewright profile --json`")
-    if data.get("version") != VERSION:
-        raise UsageError(
-            f"{path} is a profile of version {data.get('version')!r}, but this tilewright reads "
-            f"version {VERSION}: upgrade tilewright"
-        )
-    try:
-        scopes = [{**scope, "total": scope} for scope in data["scopes"]]
-        profile: Profile = _parsed(Profile, {**data, "scopes": scopes, "timeline": None})
-        rows = [*profile.kernels, *(r for s in profile.scopes for r in (s.total, *s.kernels))]
-        peaks = profile.device.bytes_per_s, *profile.device.flops_per_s.values()
-        sound = all(row.counts in QUALITIES for row in rows) and len(peaks) > 1 and min(peaks) > 0
-        places = {scope.path: place for place, scope in enumerate(profile.scopes)}
-        is_tree = all(places.get(path[:-1], at) < at for path, at in places.items() if path)
-        sound &= all(len(path) <= 2 * MAX_DEPTH for path in places)
-        if not (sound and is_tree and places.get(()) == 0 and len(places) == len(profile.scopes)):
-            raise TypeError("its parts do not fit together")
-    except KeyError as error:
-        raise UsageError(f"{path} is a damaged profile: it lacks {error}") from None
-    except TypeError as error:
-        raise UsageError(f"{path} is a damaged profile: {error}") from None
+    require_version(data, VERSION, str(path), "profile the script again")
+    if isinstance(scopes := data.get("scopes"), list):  # in JSON, a scope is its own total
+        data["scopes"] = [{**s, "total": s} if isinstance(s, dict) else s for s in scopes]
+    profile = read_as(Profile, {**data, "timeline": None}, str(path))
+    if not (_is_tree(profile.scopes) and _can_be_reported(profile)):
+        raise DamagedError(f"{path} is damaged: its parts do not fit together")
     return profile
 
 
-_FIELDS = {
-    kind: typing.get_type_hints(kind, localns={"Timeline": object})
-    for kind in (Profile, Row, Scope, Metric, Device, Rank)
-}
+def _is_tree(scopes: list[Scope]) -> bool:
+    """The whole comes first, and every other scope once, after its parent."""
+    places = {scope.path: place for place, scope in enumerate(scopes)}
+    return (
+        places.get(()) == 0
+        and len(places) == len(scopes)
+        and all(len(path) <= 2 * MAX_DEPTH for path in places)
+        and all(places.get(path[:-1], at) < at for path, at in places.items() if path)
+    )
 
 
-def _parsed(kind: Any, value: Any) -> Any:
-    """`value` as the type `kind`. Raises KeyError or TypeError."""
-    origin, members = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _parsed(members[0], value)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = _FIELDS[kind]  # type: ignore[index]
-        return kind(**{name: _parsed(hint, value[name]) for name, hint in fields.items()})  # type: ignore[operator]
-    if origin in (list, tuple) and isinstance(value, list):
-        return origin(_parsed(members[0], each) for each in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _parsed(members[1], each) for key, each in value.items()}
-    if type(value) is kind or (kind is float and type(value) is int):
-        if kind in (int, float) and not abs(value) < 1e100:
-            raise TypeError("a number in it is out of range")
-        return value
-    raise TypeError(f"it has {value!r:.40} in place of a {getattr(kind, '__name__', kind)}")
+def _can_be_reported(profile: Profile) -> bool:
+    rows = [*profile.kernels, *(r for s in profile.scopes for r in (s.total, *s.kernels))]
+    peaks = profile.device.bytes_per_s, *profile.device.flops_per_s.values()
+    return all(row.counts in QUALITIES for row in rows) and len(peaks) > 1 and min(peaks) >= 1
