@@ -166,6 +166,48 @@ negate.register_fake(lambda x: None)
 
 
 @pytest.mark.any_triton
+def test_flags_and_axes_steer_a_callback_as_in_python(built):
+    def steered(x, training, axis):
+        return functional.dropout(x, 1.0, training).clone(), x.sum(axis)
+
+    library = built(steered, random(3, 4), False, 0, dynamic=False)
+    assert not library._manifest["limits"]
+    for training, axis in (False, 0), (True, 1), (True, -2):
+        assert_same(steered, library, random(3, 4), training, axis)
+
+
+def test_numbers_that_a_callback_cannot_follow_are_limits(built):
+    def limited(x, y, p, end, table):
+        made = torch.arange(0, end, device=x.device), torch.arange(0.0, len(y), device=x.device)
+        return functional.dropout(x, p), x.trace(), made, x * float(table[999])
+
+    example = [random(3, 3), random(2), 0.0, 3.0, np.zeros(2000)]
+    with pytest.warns(UserWarning, match="cannot vary"):
+        library = built(limited, *example)
+    library(*example)
+    for place, other in enumerate([random(4, 4), random(3), 0.5, 5.0, np.eye(1, 2000, 999)[0]]):
+        with pytest.raises(tw.TilewrightError, match=r"exported (only )?for"):
+            library(*example[:place], other, *example[place + 1 :])
+
+
+@triton.jit
+def increment_kernel(x, BLOCK: tl.constexpr, out, n):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, at < n, 0) + 1, at < n)
+
+
+def test_writes_reach_a_reshaped_slice_from_a_kernel_compiled_by_hand(built):
+    signature = {"x": "*fp32", "out": "*fp32", "n": "i32"}
+    compiled = triton.compile(triton.compiler.ASTSource(increment_kernel, signature, {"BLOCK": 8}))
+
+    def update(x, out):
+        compiled[1, 1, 1](x, out[:, :2].reshape(-1, 2), 2)
+
+    library = built(update, random(2), random(4, 4))
+    for shape in (4, 4), (3, 5), (3, 2):
+        assert_same(update, library, random(2), random(*shape))
+
+
 def test_every_write_of_a_callback_is_kept(built):
     def function(x, listed, moments, statistics, scratch):
         torch._foreach_sub_(listed, [x, x])

@@ -46,6 +46,14 @@ def runs_a_callback_under_autocast(x):
         return x @ x  # here
 
 
+def resizes(x):
+    return x.clone().resize_(3)  # here
+
+
+def gives_torch_a_flag_that_varies(x):
+    return x.sum(0, keepdim=total(x).item() > 0)  # here
+
+
 def does_not_compile(x):
     add_kernel[(1,)](x, x, x, 4, 1.0, 3)  # here
 
@@ -64,6 +72,8 @@ def follows_addresses_of_this_process(x, table=torch.tensor([X.data_ptr()])):  #
         (keeps_a_tensor, "keeps this tensor for later"),
         (selects_by_a_mask, "has a size or a value that depends on the contents"),
         (runs_a_callback_under_autocast, "runs under autocast"),
+        (resizes, "resizes a tensor"),
+        (gives_torch_a_flag_that_varies, "takes no number that varies here.*keepdim"),
         (does_not_compile, "power of 2"),
         (follows_addresses_of_this_process, "holds addresses of this process"),
     ],

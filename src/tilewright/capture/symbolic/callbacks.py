@@ -1,12 +1,14 @@
 """Records any other torch function as a callback. Fake tensors tell what it would return."""
 
+import contextlib
 import functools
 import importlib
 import json
 import logging
 import operator
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,6 +25,9 @@ from tilewright.capture.symbolic.recorder import current, refuse
 from tilewright.capture.symbolic.spelling import encode, find_function, results_in, spell
 from tilewright.capture.symbolic.tensor import rebind, traced, view_of
 
+_MAX_AXES = 8
+# Torch's shapes follow integers but not floats, and the results of these have sizes of a float.
+_SIZED_BY_FLOATS = re.compile(r"\.(a?range|interpolate|_?upsample|fractional_max_pool)")
 _FROM_SYMPY: dict[str, Callable[..., Value]] = {
     "Add": expr.add,
     "Mul": expr.mul,
@@ -97,10 +102,11 @@ class _Sizes:
             from torch._dynamo.source import ConstantSource
 
             hint, source = current().hint(atom), ConstantSource(f"size{len(self._theirs)}")
-            positive = hint >= 0 or None
+            # Torch drops any test for 0 of a positive symbol, even if its hint is 0.
+            positive = hint > 0 or None
             symbol = self.environment.create_symbol(hint, source, self._dynamic, positive=positive)
-            if positive and not expr.depends_on_data(atom):
-                current().decide(apply("le", 0, atom))
+            if current().facts.bounds(atom)[0] < 0 and not expr.depends_on_data(atom):
+                current().decide(apply("lt", 0, atom))
             self._theirs[atom] = self.environment.create_symintnode(
                 symbol, hint=hint, source=source
             )
@@ -144,26 +150,31 @@ class _Sizes:
         ones = [a for a in self._theirs if not expr.depends_on_data(a) and recorder.hint(a) == 1]
         return any([recorder.decide(apply("eq", atom, 1)) for atom in ones])  # noqa: C419
 
+    def fix_all(self) -> bool:
+        """Returns whether there was any symbol."""
+        for atom in self._theirs:
+            current().fix(atom)
+        return bool(self._theirs)
+
 
 def _pins_a_size(condition: Value) -> bool:
+    """The other side of a test for 0, 1 or an axis from the end is worth exporting too."""
     is_equation = not is_static(condition) and condition.op == "eq"
-    return is_equation and is_static(condition.args[1]) and condition.args[1] > 1
+    return is_equation and is_static(number := condition.args[1]) and not -_MAX_AXES <= number <= 1
 
 
-class _Broadcasts(Exception):
-    """A size has turned out to be 1, so the function is to be tried again."""
+class _Retry(Exception):
+    """Some symbols have become numbers, with which torch may be able to run the function."""
 
 
 def record_callback(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    try:
-        return _record(function, args, kwargs)
-    except _Broadcasts:
-        return _record(function, args, kwargs, may_retry=False)
+    for _ in range(2):  # once for sizes of 1, and once for all
+        with contextlib.suppress(_Retry):
+            return _record(function, args, kwargs, may_retry=True)
+    return _record(function, args, kwargs, may_retry=False)
 
 
-def _record(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], may_retry: bool = True
-) -> Any:
+def _record(function: Any, args: Sequence[Any], kwargs: dict[str, Any], may_retry: bool) -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     recorder, sizes, effects = current(), _Sizes(), _Effects()
@@ -186,7 +197,7 @@ def _record(
             values.append(unwrap(leaf) if isinstance(leaf, Number) else view_of(leaf))
         value = values[index := indices[id(leaf)]]
         if not isinstance(value, View):
-            return sizes.theirs(value)
+            return _fake_number(name, value, sizes)
         layout = ([sizes.theirs(each) for each in part] for part in (value.shape, value.strides))
         fakes.append((torch.empty_strided(*layout, dtype=value.dtype, device="cpu"), leaf, index))
         return fakes[-1][0]
@@ -208,8 +219,11 @@ def _record(
         except Exception as error:
             if any(word in type(error).__name__ for word in ("DataDependent", "DynamicOutput")):
                 _refuse_data(name)
-            if may_retry and sizes.fix_ones():
-                raise _Broadcasts from None
+            if "resize" in name:
+                _refuse_resizing(name)
+            needs_numbers = "with symbolic sizes" in str(error)  # a few of torch's ops do
+            if may_retry and (sizes.fix_all() if needs_numbers else sizes.fix_ones()):
+                raise _Retry from None
             sizes.adopt_guards(name)
             raise
         sizes.adopt_guards(name)
@@ -218,7 +232,7 @@ def _record(
     for (fake, tensor, index), before in zip(fakes, untouched, strict=True):
         if (after := _layout(fake, sizes)) != _layout(before, sizes):
             if "resize" in name or "out" in kwargs:
-                refuse(f"`{name}` resizes a tensor, which cannot be exported")
+                _refuse_resizing(name)
             rebind(tensor, _alias(values[index], fake.dtype, *after))
         elif fake._version or effects.writes(fake):
             written.append(index)
@@ -246,8 +260,15 @@ def _record(
     made: list[torch.Tensor] = []
     try:
         result = tree_map(as_result, outcome)
-    except LookupError:
+    except LookupError as error:
+        is_unknown_op = isinstance(error.args[0], str)  # otherwise a symbol that torch made up
+        if may_retry and is_unknown_op and sizes.fix_all():
+            raise _Retry from None
         _refuse_data(name)
+    if not (made or written) and any(isinstance(r, torch.Tensor) for r in results_in(outcome)):
+        for value in values:  # it did nothing, as dropout at p=0, but with another number it may
+            if isinstance(value, Expr) and value.kind is not int:
+                recorder.fix(value)
     if made or written or not effects.pure:
         if torch.is_autocast_enabled("cuda"):
             refuse(f"`{name}` runs under autocast, which cannot be exported: cast its arguments")
@@ -265,6 +286,13 @@ def _record(
     return result
 
 
+def _fake_number(name: str, value: Value, sizes: _Sizes) -> Any:
+    """Torch tells what it assumed of an integer, but a flag or a float must be guarded here."""
+    is_flag = expr.kind_of(value) is bool and not expr.depends_on_data(value)
+    is_size = expr.kind_of(value) is float and _SIZED_BY_FLOATS.search(name)
+    return current().fix(value) if is_flag or is_size else sizes.theirs(value)
+
+
 def _require_matching_items(name: str, args: Sequence[Any]) -> None:
     """On fake tensors, a list op does not compare the sizes of its operands."""
     for first, *others in zip(
@@ -279,7 +307,11 @@ def _require_matching_items(name: str, args: Sequence[Any]) -> None:
                     current().require_equal(*sizes, f"the lists of `{name}` differ in their sizes")
 
 
-def _refuse_data(name: str) -> Any:
+def _refuse_resizing(name: str) -> NoReturn:
+    refuse(f"`{name}` resizes a tensor, which cannot be exported")
+
+
+def _refuse_data(name: str) -> NoReturn:
     refuse(
         f"the result of `{name}` has a size or a value that depends on the contents of a tensor, "
         "which cannot be exported"

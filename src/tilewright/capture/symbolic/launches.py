@@ -79,14 +79,14 @@ def record_source(source: Any, grid: Any, args: Sequence[Any], options: Mapping[
         key, Specialization(source, dict(options), recorder.setting.gpu, speculative=False)
     )
     kernel.required |= recorder.on_example
-    types = source.signature.values()
+    types = source.signature
     if len(args) != len(types):
         raise TypeError(f"the kernel takes {len(types)} arguments ({len(args)} given)")
     values = [
         signature.Typed(kind, unwrap(value))
-        if kind in ("i32", "i64") and not source.attrs.get((index,))
+        if kind in ("i32", "i64") and not source.attrs.get((source.fn.arg_names.index(name),))
         else map_leaves(symbolic_form, value)
-        for index, (kind, value) in enumerate(zip(types, args, strict=True))
+        for (name, kind), value in zip(types.items(), args, strict=True)
     ]
     condition, bound = signature.bind(source, values)
     variant = Variant(condition, kernel, _grid(grid), bound)

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import gc
 import itertools
+import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -31,6 +32,8 @@ _MAX_RUNS = 160
 _MAX_FIXED_VALUES = 16
 _MAX_TRIES = 4000
 _OURS = ("/tilewright/", "/triton/", "/torch/", "contextlib.py", "<string>")
+# How torch's parser, which comes before the function mode, turns down one of our numbers.
+_NOT_TAKEN = re.compile(r"\(\).*(not|of type|[(,] ?!?|=!?) ?(Bool|Float|Int)\b", re.DOTALL)
 
 Assignment = dict[Symbol, Any]
 
@@ -101,6 +104,8 @@ def _run(subject: Subject, assignment: Assignment, setting: Setting, is_example:
         _require_nothing_kept(recorder)
     except Exception as error:
         if is_example:
+            if isinstance(error, TypeError) and _NOT_TAKEN.search(str(error)):
+                raise _not_taken(error) from None
             raise
         guards = recorder.guards
         while guards and guards[-1].fixes is not None:  # by writing the message
@@ -126,13 +131,25 @@ def _require_nothing_kept(recorder: Recorder) -> None:
         )
 
 
+def _not_taken(error: TypeError) -> UnsupportedError:
+    frame, reason = _users_frame(error), str(error).partition("\n")[0].partition(", but")[0]
+    return UnsupportedError(
+        f"{frame.filename}:{frame.lineno}: torch takes no number that varies here ({reason}). "
+        'Pass a flag as `bool(flag)`, or build the argument in, with `dynamic={"name": False}`'
+    )
+
+
+def _users_frame(error: Exception) -> traceback.FrameSummary:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(part in frame.filename for part in _OURS)]
+    return (own or frames)[-1]
+
+
 def _described(error: Exception) -> str:
     if isinstance(error, UnsupportedError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(part in frame.filename for part in _OURS)]
-    frame = (own or frames)[-1]
-    reason = str(error).partition("\n")[0] or f"`{frames[-1].line}` fails"
+    frame, innermost = _users_frame(error), traceback.extract_tb(error.__traceback__)[-1]
+    reason = str(error).partition("\n")[0] or f"`{innermost.line}` fails"
     place = f"{PurePath(frame.filename).name}:{frame.lineno}"
     return f"{place}: {type(error).__name__} (in one such call: {reason})"
 

@@ -201,10 +201,9 @@ def parameters(source: Any, values: Any) -> Iterator[tuple[Place, str, str, Any]
             label = f".{kind._fields[index]}" if hasattr(kind, "_fields") else f"[{index}]"
             yield from members((*place, index), name + label, *member)
 
-    for index, ((name, kind), value) in enumerate(
-        zip(source.signature.items(), values, strict=True)
-    ):
-        yield from members((index,), name, kind, value)
+    # A signature that was written by hand may leave out constexprs, but places count them.
+    for (name, kind), value in zip(source.signature.items(), values, strict=True):
+        yield from members((source.fn.arg_names.index(name),), name, kind, value)
 
 
 def bind(source: Any, values: Any) -> tuple[Value, tuple[Argument, ...]]:

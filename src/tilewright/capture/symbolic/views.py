@@ -1,5 +1,6 @@
 """Torch's view ops on symbolic layouts. Unlike torch's own, most of them need no guard."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -227,25 +228,42 @@ def complete_shape(view: View, shape: Sequence[Value]) -> tuple[Value, ...]:
 
 def reshaped(view: View, shape: Sequence[Value]) -> View | None:
     """The view under a complete shape, or None if that takes a copy."""
-    view = current().simplified(view)
+    recorder = current()
+    view = recorder.simplified(view)
+    if (result := _restrided(view, shape, operator.eq)) is not None:
+        return result
+    if expr.depends_on_data(*view.shape):
+        return None
+    if recorder.decide(is_contiguous(view)):
+        return replace(view, shape=tuple(shape), strides=dense_strides(shape))
+
+    def alike(a: Value, b: Value) -> bool:
+        return bool(recorder.hint(a) == recorder.hint(b))
+
+    # Where torch gives a view in this run, a copy would lose what is written through it.
+    if expr.depends_on_data(*view.strides, *shape) or _restrided(view, shape, alike) is None:
+        return None
+    return _restrided(view, shape, lambda a, b: alike(a, b) and recorder.decide(apply("eq", a, b)))
+
+
+def _restrided(
+    view: View, shape: Sequence[Value], equal: Callable[[Value, Value], bool]
+) -> View | None:
+    """It relies on what `equal` finds equal, and on nothing that it does not."""
     runs: list[tuple[Value, Value]] = []  # stretches of one stride, from the innermost
     for size, stride in reversed(view.dims):
-        if runs and stride == mul(*runs[-1]):
+        if runs and equal(stride, mul(*runs[-1])):
             runs[-1] = mul(runs[-1][0], size), runs[-1][1]
-        elif size != 1:
+        elif not equal(size, 1):
             runs.append((size, stride))
     dims: list[tuple[Value, Value]] = []
     taken = 1
     for size in reversed(shape):
-        if len(runs) > 1 and taken == runs[0][0] and size != 1:
+        if len(runs) > 1 and size != 1 and equal(taken, runs[0][0]):
             runs, taken = runs[1:], 1
         dims.insert(0, (size, mul(taken, runs[0][1] if runs else 1)))
         taken = mul(taken, size)
-    if len(runs) <= 1 and view.numel != 0:
-        return view.with_dims(dims)
-    if expr.depends_on_data(*view.shape) or not current().decide(is_contiguous(view)):
-        return None
-    return replace(view, shape=tuple(shape), strides=dense_strides(shape))
+    return view.with_dims(dims) if len(runs) <= 1 and view.numel != 0 else None
 
 
 def _view(view: View, *shape: Any, size: Any = None, dtype: torch.dtype | None = None) -> View:
