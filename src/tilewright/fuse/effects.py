@@ -179,6 +179,8 @@ class _Analysis:
             found.dot_operand_bytes += sum(map(_bytes, op.operands[:2]))
         if op.name == "tt.print":
             found.solitary = "it prints its program ids"
+        if "tt.warp_specialize" in op.attrs:
+            found.solitary = "its warps are specialised"
         if _ASM_PLACE.search(op.attrs.get("asm_string", "")):
             found.solitary = "its assembly reads the grid"
         found.unbounded = found.unbounded or _escape(op)

@@ -29,8 +29,7 @@ def row_words(forms: Sequence[Form]) -> int:
 
 def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
     """With `searched_rows`, the kernel takes only `rows`, and there are that many."""
-    bodies = list(dict.fromkeys(body for body, _ in forms))
-    names = list(dict.fromkeys(body.name for body in bodies))
+    names = list(dict.fromkeys(body.name for body, _ in forms))
     name = "_".join(["fused", *names] if names[1:] else names)
     owners, rows = Value("owners", Pointer(I32)), Value("rows", Pointer(I64))
 
@@ -50,29 +49,47 @@ def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
     form, first, *grid = (_word(code, row, at, I32) for at in range(HEADER_WORDS))
     place = [*_coordinates(code, code.value("arith.subi", [program, first]), grid), *grid]
 
-    # Branches between blocks, since Triton inlines no body that returns early into an `scf.if`.
-    blocks, label = [], "^entry"
+    functions: list[Op] = []
     for number, (body, hints) in enumerate(forms):
-        if number < len(forms) - 1:
-            chosen = code.compare("eq", form, code.integer(number, I32))
-            code.branch(chosen, f"^form{number}", f"^after{number}")
-            blocks.append(Block(label, args, tuple(code.ops)))
-            code, label, args = Builder(), f"^form{number}", ()
-        arguments = [
-            _word(code, row, HEADER_WORDS + at, parameter.type, divisible=bool(hints >> at & 1))
-            for at, parameter in enumerate(_parameters(body))
-        ]
-        callee = _renamed(bodies.index(body), body.module.entry.attrs["sym_name"])
-        code.op("tt.call", [*arguments, *place], (), {"callee": "@" + quoted(callee)})
-        code.op("tt.return")
-        blocks.append(Block(label, args, tuple(code.ops)))
-        code, label, args = Builder(), f"^after{number}", ()
+        functions += (_given_its_place(f, number) for f in body.module.functions.values())
+        functions.append(_form_function(number, body, hints))
+        then = Builder()
+        then.op("tt.call", [form, row, *place], (), {"callee": "@" + _renamed(number, "")})
+        then.op("scf.yield")
+        chosen = code.compare("eq", form, code.integer(number, I32))
+        code.op("scf.if", [chosen], regions=[then.region(), ()])
+    code.op("tt.return")
 
     symbol = re.sub(r"\W", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
-    functions = [function(symbol, tuple(blocks), bodies[0].module.entry.frames)]
-    for number, body in enumerate(bodies):
-        functions += (_given_its_place(f, number) for f in body.module.functions.values())
+    functions.insert(0, function(symbol, code.region(args), forms[0][0].module.entry.frames))
     return Module({f.attrs["sym_name"]: f for f in functions})
+
+
+def _form_function(number: int, body: Body, hints: Hints) -> Op:
+    """Reads a row's arguments and runs the body.
+
+    Within one function, Triton gives all loads of one shape the layout of the widest, which would
+    change the rounding of another form's sums. It inlines a function that may return early into an
+    `scf.if` only after it has chosen layouts, so this one repeats the test that led to it.
+    """
+    form, row = Value("form", I32), Value("row", Pointer(I64))
+    place = [Value("place", I32) for _ in range(6)]
+    test, run, leave = Builder(), Builder(), Builder()
+    test.branch(test.compare("eq", form, test.integer(number, I32)), "^run", "^leave")
+    arguments = [
+        _word(run, row, HEADER_WORDS + at, parameter.type, divisible=bool(hints >> at & 1))
+        for at, parameter in enumerate(_parameters(body))
+    ]
+    callee = _renamed(number, body.module.entry.attrs["sym_name"])
+    run.op("tt.call", [*arguments, *place], (), {"callee": "@" + quoted(callee)})
+    for last in run, leave:
+        last.op("tt.return")
+    blocks = (
+        Block("^entry", (form, row, *place), tuple(test.ops)),
+        Block("^run", (), tuple(run.ops)),
+        Block("^leave", (), tuple(leave.ops)),
+    )
+    return function(_renamed(number, ""), blocks, (), private=True)
 
 
 def _search(code: Builder, row_at: Callable[[Value], Value], count: int, program: Value) -> Value:
@@ -90,8 +107,8 @@ def _parameters(body: Body) -> Sequence[Value]:
     return body.module.entry.regions[0][0].args
 
 
-def _renamed(body_number: int, name: str) -> str:
-    return f"body{body_number}_{name}"
+def _renamed(form_number: int, name: str) -> str:
+    return f"form{form_number}_{name}"
 
 
 def _word(code: Builder, row: Value, at: int, type_: Type, *, divisible: bool = False) -> Value:
@@ -122,7 +139,7 @@ def _coordinates(code: Builder, program: Value, grid: Sequence[Value]) -> list[V
     ]
 
 
-def _given_its_place(original: Op, body_number: int) -> Op:
+def _given_its_place(original: Op, form_number: int) -> Op:
     """The function with six more parameters, which stand for its program ids and its grid."""
     place = tuple(Value("place", I32) for _ in range(6))
     stand_ins: dict[Value, Value] = {}
@@ -137,12 +154,12 @@ def _given_its_place(original: Op, body_number: int) -> Op:
         operands = tuple(stand_ins.get(value, value) for value in op.operands)
         if op.name == "tt.call":
             operands += place
-            op = with_attrs(op, {"callee": "@" + quoted(_renamed(body_number, op.attrs["callee"]))})
+            op = with_attrs(op, {"callee": "@" + quoted(_renamed(form_number, op.attrs["callee"]))})
         yield dataclasses.replace(op, operands=operands)
 
     first, *others = rewritten(rewritten(original.regions[0], drop_queries), pass_on)
     return function(
-        _renamed(body_number, original.attrs["sym_name"]),
+        _renamed(form_number, original.attrs["sym_name"]),
         (dataclasses.replace(first, args=first.args + place), *others),
         original.frames,
         returns=original.attrs["function_type"][1],
