@@ -1,5 +1,7 @@
 """Torch's pointwise ops join a fused launch, with the bits that they have by themselves."""
 
+import re
+
 import pytest
 import torch
 from torch.nn import functional
@@ -61,10 +63,13 @@ def test_library_functions(request):
         return [*own, a.abs().log(), a.abs().rsqrt(), functional.silu(a), functional.gelu(a)]
 
     a, fused = randn(1000), tw.fuse(functions)
+    a[0] = 1e-40
     # Under the checker torch runs the CPU's own versions of these.
     exact = {} if "gpu" in request.fixturenames else {"rtol": 0, "atol": 0}
     torch.testing.assert_close(fused(a), functions(a), **exact)
-    assert fused.launches == 1
+    # Releases of the GPU's library differ in `erf`, and then it is left to torch.
+    left_out = set(re.findall(r"(\w+)\.default", fused.explain().partition("left to torch")[2]))
+    assert left_out <= ({"erf", "gelu"} if exact else set())
 
 
 def test_torchs_own_foreach_adamw_is_one_body(compiled):

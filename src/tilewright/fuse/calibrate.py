@@ -1,5 +1,6 @@
 """Finds the formula that gives the bits of a torch op, by running the op on a sample."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tilewright.capture import virtual_gpu
+from tilewright.capture.ir_kernel import compile_ir
+from tilewright.fuse.chain import BLOCK, unary_module
 from tilewright.fuse.formulas import OPERANDS, Rule, evaluate
 
-_LANES = 256
+_LANES, _LIBRARY_LANES = 256, 128 * BLOCK
 _SPECIAL = (0.0, -0.0, float("inf"), float("-inf"), float("nan"), 1e-40, 0.5, 1.0)
 _SCALARS = (1.0, 0.1, 0.9, -1.7, 0.999, 3.0, 0.37, 1e-3, 7.3, -0.011, 0.0316, 0.6, 41.7, 0.83)
 
@@ -33,9 +37,12 @@ Run = Callable[[list[list[Any]]], Sequence[torch.Tensor]]  # the op, on the oper
 
 def calibrate(rule: Rule, items: Sequence[Kinds], run: Run, device: int) -> list[Match] | None:
     """A match for each kind of item. None if torch refuses them, or if no candidate fits."""
+    on_gpu = device >= 0 and not virtual_gpu.installed()
+    if rule.library and on_gpu and not _libraries_agree(rule.library, *rule.candidates, device):
+        return None
     random = np.random.default_rng(0)
     trials = []
-    for turn in range(len(_SCALARS) if rule.exact else 1):
+    for turn in range(1 if rule.library else len(_SCALARS)):
         samples = [
             [_sample(kind, random, turn + 5 * at) for at, kind in enumerate(kinds)]
             for kinds in items
@@ -54,12 +61,29 @@ def calibrate(rule: Rule, items: Sequence[Kinds], run: Run, device: int) -> list
         fitting = (
             formula
             for formula in _candidates(rule, kinds)
-            if not rule.exact or all(_agrees(formula, rule, *trial) for trial in own)
+            if rule.library or all(_agrees(formula, rule, *trial) for trial in own)
         )
         if (formula := next(fitting, None)) is None:
             return None
         matches.append(Match(formula, own[0][1].dtype))
     return matches
+
+
+@functools.cache
+def _libraries_agree(function: str, formula: str, device: int) -> bool:
+    """Triton and torch each bring a release of the GPU's mathematical library, and those differ.
+
+    They are compared in float32 whatever the op's dtype, where the difference would seldom show.
+    """
+    random, half = np.random.default_rng(0), _LIBRARY_LANES // 2
+    usual = random.normal(size=half) * np.exp(2 * random.normal(size=half))
+    anything = random.integers(1 << 32, size=half, dtype=np.uint32).view(np.float32)
+    sample = torch.from_numpy(np.append(usual.astype(np.float32), anything)).to(device)
+    ours, signature = torch.empty_like(sample), {"count": "i64", "a": "*fp32", "out": "*fp32"}
+    kernel = compile_ir(unary_module(formula), signature)
+    kernel[_LIBRARY_LANES // BLOCK, 1, 1](_LIBRARY_LANES, sample, ours)
+    theirs = getattr(torch.ops.aten, function)(sample)
+    return np.array_equal(ours.cpu().numpy(), theirs.cpu().numpy(), equal_nan=True)
 
 
 def _sample(kind: Kind | None, random: np.random.Generator, turn: int) -> Any:

@@ -119,6 +119,12 @@ def chain_of(steps: Sequence[Step], is_needed: Callable[[Step], bool]) -> Chain 
     return Chain(name, _body(tuple(lines), slots), passed)
 
 
+def unary_module(formula: str) -> Module:
+    """A kernel for a formula of `a` in float32. It takes a count, `a` and the result."""
+    slots = _Slot(torch.float32), _Slot(torch.float32, stored=True)
+    return _Writer(slots).module([_Line(formula, (0,), 1, Frame(__file__, 1))])
+
+
 @functools.lru_cache(maxsize=1024)
 def _body(lines: tuple[_Line, ...], slots: tuple[_Slot, ...]) -> Body:
     module = _Writer(slots).module(lines)

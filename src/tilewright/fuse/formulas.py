@@ -22,7 +22,7 @@ class Rule:
 
     candidates: tuple[str, ...]
     defaults: Mapping[str, float] = field(default_factory=dict)
-    exact: bool = True  # False for functions that only the GPU's own library computes as torch does
+    library: str | None = None  # torch's name for a function that the GPU's library computes
 
 
 def _scaled_sum(scale: str, term: str, base: str) -> Rule:
@@ -31,10 +31,16 @@ def _scaled_sum(scale: str, term: str, base: str) -> Rule:
     return Rule(forms, {"c": 1.0})
 
 
-def _library(formula: str) -> Rule:
-    return Rule((formula,), exact=False)
-
-
+# Triton's build of the library takes a subnormal argument for zero, and torch's does not.
+_IF_SUBNORMAL = f"where(less(abs(a), {2.0**-126}), {{}}, {{}})".format
+_LIBRARY = {
+    **{name: f"{name}(a)" for name in ("exp", "log", "cos", "erf")},
+    **{name: _IF_SUBNORMAL("a", f"{name}(a)") for name in ("sin", "tanh")},
+    "rsqrt": _IF_SUBNORMAL(f"rsqrt(a * {2**24}) * {2**12}", "rsqrt(a)"),
+    "sigmoid": "1 / (1 + exp(-a))",
+    "silu": "a / (1 + exp(-a))",
+    "gelu": "a * 0.5 * (1 + erf(a * 0.7071067811865476))",
+}
 _CLAMP = {"b": -math.inf, "c": math.inf}
 
 # `narrow` rounds to the result's dtype, and `inverse` takes a scalar's reciprocal in float64.
@@ -78,16 +84,7 @@ RULES = {
     "fill": Rule(("b",)),
     "zero": Rule(("0",)),
     "zeros_like": Rule(("0",)),
-    "rsqrt": _library("rsqrt(a)"),
-    "exp": _library("exp(a)"),
-    "log": _library("log(a)"),
-    "sin": _library("sin(a)"),
-    "cos": _library("cos(a)"),
-    "erf": _library("erf(a)"),
-    "tanh": _library("tanh(a)"),
-    "sigmoid": _library("1 / (1 + exp(-a))"),
-    "silu": _library("a / (1 + exp(-a))"),
-    "gelu": _library("a * 0.5 * (1 + erf(a * 0.7071067811865476))"),
+    **{name: Rule((formula,), library=name) for name, formula in _LIBRARY.items()},
 }
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.USub: "neg"}
