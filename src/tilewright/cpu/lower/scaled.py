@@ -50,7 +50,7 @@ def _dot_scaled(b: Builder, op: Op, left: Reg, right: Reg, addend: Reg, *scales:
         left = _scale(b, left, scales[0], columns)
     if scales_right:  # its scales come transposed
         right = _scale(b, right, b.transpose(scales[-1], [*range(rows), columns, rows]), rows)
-    return b.emit("dot", [left, right, addend], addend.element, addend.shape, params=(False,))
+    return b.emit("dot", [left, right, addend], addend.element, addend.shape, params=(False, 0))
 
 
 RULES: dict[str, Rule] = {"tt.dot_scaled": _dot_scaled}

@@ -4,7 +4,7 @@ from tilewright.cpu.code import Instr, Reg
 from tilewright.cpu.lower.arithmetic import result_element
 from tilewright.cpu.lower.builder import Builder, Rule
 from tilewright.ir.nodes import Op
-from tilewright.ir.types import F32, I1, shape_of
+from tilewright.ir.types import F32, I1, shape_of, size_bytes
 
 _TF32 = 0  # the other input precisions are as good as float32's
 
@@ -32,7 +32,10 @@ def _histogram(b: Builder, op: Op, values: Reg, mask: Reg | None = None) -> Reg:
 
 def _dot(b: Builder, op: Op, left: Reg, right: Reg, addend: Reg) -> Reg:
     truncate = left.element == F32 and op.attrs.get("inputPrecision") == _TF32
-    return b.emit("dot", [left, right, addend], addend.element, addend.shape, params=(truncate,))
+    # Hopper sums this many fp8 products by themselves, before it adds them to the total.
+    group = op.attrs.get("maxNumImpreciseAcc", 0) if addend.element == F32 else 0
+    params = truncate, group if size_bytes(left.element) == 1 and group <= left.shape[-1] else 0
+    return b.emit("dot", [left, right, addend], addend.element, addend.shape, params=params)
 
 
 def _assert(b: Builder, op: Op, condition: Reg) -> None:

@@ -134,6 +134,21 @@ Plane truncate_to_tf32(const Plane& from, int64_t count) {
   return out;
 }
 
+// Each `group` of products is summed from zero, and then added to the total.
+void dot_in_groups(float* out, const float* a, const float* b, const float* c, int64_t m, int64_t n,
+                   int64_t k, int64_t group, void* scratch) {
+  std::vector<float> columns(m * group), sum(m * n), zeros(m * n);
+  std::copy_n(c, m * n, out);
+  for (int64_t first = 0; first < k; first += group) {
+    const int64_t depth = std::min(group, k - first);
+    for (int64_t row = 0; row < m; row++)
+      std::copy_n(a + row * k + first, depth, &columns[row * depth]);
+    lanes().dot(DType::f32)(sum.data(), columns.data(), b + first * n, zeros.data(), m, n, depth,
+                            scratch);
+    for (int64_t lane = 0; lane < m * n; lane++) out[lane] += sum[lane];
+  }
+}
+
 void dot(Program& p, const Instr& in) {
   const Shape& shape = p.shape(in);
   const DType type = p.type(in);
@@ -147,11 +162,18 @@ void dot(Program& p, const Instr& in) {
   }
   Plane result(shape, width);
   const Plane scratch(32 * k, width, 0);
-  for (int64_t batch = 0; batch < shape.lanes / (m * n); batch++)
-    lanes().dot(lane_type(type))(result.as() + batch * m * n * width,
-                                 held[0].as() + batch * m * k * width,
-                                 held[1].as() + batch * k * n * width,
-                                 held[2].as() + batch * m * n * width, m, n, k, scratch.as());
+  for (int64_t batch = 0; batch < shape.lanes / (m * n); batch++) {
+    const int64_t at_a = batch * m * k, at_b = batch * k * n, at_c = batch * m * n;
+    if (const int64_t group = in.params[1]) {
+      dot_in_groups(result.as<float>() + at_c, held[0].as<float>() + at_a,
+                    held[1].as<float>() + at_b, held[2].as<float>() + at_c, m, n, k, group,
+                    scratch.as());
+    } else {
+      lanes().dot(lane_type(type))(result.as() + at_c * width, held[0].as() + at_a * width,
+                                   held[1].as() + at_b * width, held[2].as() + at_c * width, m, n,
+                                   k, scratch.as());
+    }
+  }
   if (in.round) in.round(result.as(), shape.lanes);
   Value out = from_lanes(std::move(result), type);
   out.taint = product_bits(p, in, [&](int i) { return p.operand(in, i).taint; });
