@@ -75,6 +75,16 @@ def replays_are_attributed_and_drained_in_the_background(gpu):
     assert not any("tilewright" in row.name or "fill" in row.name for row in p.kernels)
 
 
+def launch_hooks_are_still_called(gpu):
+    launch, heard, hooks = kernels.adder(4000), [], triton.knobs.runtime.launch_enter_hook
+    with tw.profile():
+        launch(), launch()
+        hooks.add(heard.append)
+        launch()
+        hooks.remove(heard.append)
+    assert [each.get()["name"] for each in heard] == ["add"]
+
+
 def long_counts_move_to_the_gpu(gpu):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(counting, "_CPU_TURNS", 1)
@@ -104,7 +114,9 @@ def losses_are_reported_and_a_stopped_profiler_is_evicted(gpu):
         gpu.library.stand_in_record(b"never ended", 0, 0, 0, 0, 1, 0)
         launch()
         gpu.library.stand_in_call(DRIVER, LAUNCH, True, 2)  # the profile ends inside this call
-    assert p.notices == ["CUPTI lost the times of 4 kernels"]
+        gpu.library.stand_in_record(b"add", 0, 0, 0, 0, 1, 0)
+    assert p.notices == ["CUPTI lost the times of 5 kernels"]
+    assert (p.kernel("add").count, p.kernel("never ended").notes[-1]) == (1, "its times were lost")
     with tw.profile() as p, tw.scope("next"):
         launch()
     assert p.scope("next").total.flops == 4000
@@ -126,6 +138,7 @@ if __name__ == "__main__":
     for scenario in (
         eager_work_is_timed_and_attributed,
         replays_are_attributed_and_drained_in_the_background,
+        launch_hooks_are_still_called,
         long_counts_move_to_the_gpu,
         trials_have_a_row_of_their_own,
         losses_are_reported_and_a_stopped_profiler_is_evicted,

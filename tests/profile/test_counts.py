@@ -293,6 +293,7 @@ def test_torch_ops_follow_the_formulas_of_torch():
         torch.nn.Conv2d(4, 8, 3), torch.nn.Flatten(), torch.nn.Linear(288, 16)
     ).cuda()
     x, q = ones(2, 4, 8, 8), ones(2, 3, 64, 32, dtype=torch.float16)
+    targets = ones(2, dtype=torch.int64)
     with FlopCounterMode(display=False) as expected:
         model(x).sum().backward()
     with tw.profile() as p:
@@ -306,9 +307,12 @@ def test_torch_ops_follow_the_formulas_of_torch():
             x.view(-1).narrow(0, 2, 3).unsqueeze(0).contiguous().to("cuda"), torch.empty_like(x)
         with tw.scope("add"):
             x + x[0, 0, 0]
+        with tw.scope("loss"):
+            torch.nn.functional.nll_loss(x.view(2, 256), targets)
     assert p.scope("model").total.flops == expected.get_total_flops()
     assert p.scope("attention").total.flops16 == 4 * 6 * 64 * 64 * 32
     assert p.scope("autocast").total.flops16 == 2 * 4 * 8**3
     assert p.scope("views").total.count == 0
+    assert p.scope("loss").total.bytes == 2 * (8 + 4) + 8  # a score for each target, and the sums
     added = p.scope("add").total
     assert (added.count, added.bytes, added.counts) == (1, 4 * (2 * 512 + 8), "estimate")

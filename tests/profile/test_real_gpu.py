@@ -77,12 +77,15 @@ def test_kernels_of_torch_compile_are_counted(mode):
     assert (row.count, row.flops, row.bytes, row.counts) == (1, 8000, 32_000, "exact")
 
 
-def test_a_kernel_that_faults_leaves_the_profile(tmp_path, copy_source):
+@pytest.mark.parametrize("pause_s", [0, 1])
+def test_a_kernel_that_faults_leaves_the_profile(tmp_path, copy_source, pause_s):
     script, output = tmp_path / "script.py", tmp_path / "p.json"
-    fault = "x = copy(8); x.sum().item(); x[torch.tensor([99], device='cuda')].sum().item()"
-    script.write_text(copy_source + fault)
+    fault = "x[torch.tensor([99], device='cuda')].sum().item()"
+    script.write_text(f"{copy_source}import time; x = copy(8); time.sleep({pause_s}); {fault}")
     command = [sys.executable, "-m", "tilewright", "profile", "--json", output, script]
     assert subprocess.run(command, timeout=120).returncode == 3
     profile = json.loads(output.read_text())
-    assert [row["bytes"] for row in profile["kernels"] if row["name"] == "copy_kernel"] == [64]
+    (row,) = (row for row in profile["kernels"] if row["name"] == "copy_kernel")
+    assert row["bytes"] == 64
+    assert row["time_ns"] > 0 or (not pause_s and row["notes"] == ["its times were lost"])
     assert any("the GPU failed" in notice for notice in profile["notices"])

@@ -71,7 +71,7 @@ def collect(recorder: Recorder, notices: Iterable[str]) -> Profile:
         scopes=scopes,
         metrics=sorted(metrics, key=lambda each: (each.scope, each.kernel or "", each.name)),
         dropped_records=recorder.dropped,
-        notices=[*notices, *_notices(recorder, any(rows))],
+        notices=[*notices, *_notices(recorder, totals, any(rows))],
         rank=None,
         run=None,
         ranks=[],
@@ -98,8 +98,18 @@ class _Rows:
             self._groups[_scope_of(total), total.site, total.call].append(total)
 
     def all(self) -> list[Row | None]:
-        """One for each total, or None for one that is not the user's work."""
-        return [self._row(total) for total in self._totals]
+        """One for each total, or None for one that is not the user's work.
+
+        Launches with no time would spoil a kernel's rates, so they stand only if it has no others.
+        """
+        rows = [self._row(total) for total in self._totals]
+        pairs = list(zip(self._totals, rows, strict=True))
+        timed = {row.name for total, row in pairs if row and not total.untimed}
+        for at, (total, row) in enumerate(pairs):
+            if row and total.untimed:
+                noted = replace(row, notes=(*row.notes, "its times were lost"))
+                rows[at] = None if row.name in timed else noted
+        return rows
 
     def _row(self, total: Total) -> Row | None:
         if total.site == HIDDEN_SITE:
@@ -265,7 +275,7 @@ def _device(gpu: Gpu) -> Device:
     )
 
 
-def _notices(recorder: Recorder, any_work: bool) -> Iterable[str]:
+def _notices(recorder: Recorder, totals: list[Total], any_work: bool) -> Iterable[str]:
     if recorder.fault:
         yield f"the GPU failed, so its last kernels and records may be missing: {recorder.fault}"
     if recorder.dropped:
@@ -273,7 +283,8 @@ def _notices(recorder: Recorder, any_work: bool) -> Iterable[str]:
             f"the ring overflowed: {plural(recorder.dropped, 'record')} of metrics or counts "
             "DROPPED. Give it more room with --ring-bytes or ring_bytes="
         )
-    if lost := 0 if recorder.virtual else library.probe().tw_lost():
+    untimed = sum(total.count for total in totals if total.untimed and total.site != HIDDEN_SITE)
+    if lost := 0 if recorder.virtual else library.probe().tw_lost() + untimed:
         yield f"CUPTI lost the times of {plural(lost, 'kernel')}"
     if replays := recorder.graphs.unseen_replays:
         fate = (

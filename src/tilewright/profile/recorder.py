@@ -29,7 +29,8 @@ from tilewright.profile.watch import watch
 MAX_EVENTS = 500_000  # in the timeline; totals have no limit
 _SCOPE_BITS = 0xFFFFFFFF
 _POLL_S, _DRAIN_EVERY_S, _PATIENCE_S = 0.01, 1.0, 5
-_FLUSH_EVERY = 1 << 17  # submissions, a quarter of those that the probe remembers
+# A fault takes with it the times that CUPTI has not yet fetched from the GPU.
+_FLUSH_EVERY_S = 0.1
 
 
 class Recorder:
@@ -175,15 +176,15 @@ class Recorder:
         stop = threading.Event()
 
         def drain() -> None:
-            drained_s, flushed = time.monotonic(), probe().tw_submitted()
+            drained_s = flushed_s = time.monotonic()
             while not stop.wait(_POLL_S):
                 overdue = time.monotonic() > drained_s + _DRAIN_EVERY_S
                 if overdue or any(buffer.is_filling() for buffer in ring.all_rings()):
                     self._drain()
                     drained_s = time.monotonic()
-                if probe().tw_submitted() > flushed + _FLUSH_EVERY and not self.graphs.any_open():
-                    flushed = probe().tw_submitted()
+                if time.monotonic() > flushed_s + _FLUSH_EVERY_S and not self.graphs.any_open():
                     probe().tw_flush(False)
+                    flushed_s = time.monotonic()
 
         thread = threading.Thread(target=drain, name="tilewright-ring", daemon=True)
         thread.start()

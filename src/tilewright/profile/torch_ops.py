@@ -19,6 +19,11 @@ _OVERWRITING = frozenset(
 _GATHERING = frozenset({"index", "index_select", "gather", "embedding", "take", "masked_select"})
 # These touch only as much of their first argument as their largest other one holds.
 _SCATTERING = ("index_put", "_index_put", "index_add", "index_copy", "scatter", "put_")
+# These touch one element for each target, which is the argument at this place.
+_BY_TARGET = {
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), 1),
+    **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), 2),
+}
 
 
 def work_of_call(gpu: Gpu, call: Call) -> Work | None:
@@ -64,6 +69,10 @@ def _traffic_bytes(call: Call) -> int:
         read[0] = 0
     elif name in _GATHERING:
         read[0] = min(read[0], written)
+    elif (at := _BY_TARGET.get(name)) is not None:
+        scores, targets = call.inputs[at - 1 : at + 1]
+        read[at - 1] = math.prod(targets.shape) * scores.dtype.itemsize
+        written = min(written, read[at - 1])  # a gradient is zeroed by an op of its own
     elif name.startswith(_SCATTERING) and name.endswith("_"):
         read[0], written = 0, min(written, max(read[1:]))
     return sum(read) + written

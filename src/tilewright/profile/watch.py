@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.capture.launcher import caller
+from tilewright.capture.layouts import extent_bytes
 from tilewright.capture.probe.launches import (
     STREAM,
     Observed,
     Parameter,
     Run,
-    Shortcut,
     launch_directly,
 )
 from tilewright.capture.probe.library import HIDDEN_SITE
@@ -35,7 +35,7 @@ _compiled_counters: dict[object, Any] = {}
 def watch(recorder: "Recorder", observed: Observed) -> Run:
     """The function that stands in for a kernel's launcher."""
     marks, key = recorder.marks, _getter([])
-    launch, pick, constants = Shortcut(observed.launch, tuple, ())
+    launch: Any = None  # set with the first of `sites`
     sites: dict[object, int] = {}  # only those that need nothing more than their mark
     watcher: _Watcher | None = None
 
@@ -45,12 +45,12 @@ def watch(recorder: "Recorder", observed: Observed) -> Run:
             return run_with_care(arguments)
         mark[0] = site
         try:
-            launch(*pick(arguments + constants))
+            launch(arguments)
         finally:
             mark[0] = 0
 
     def run_with_care(arguments: Arguments) -> None:
-        nonlocal watcher, key, launch, pick, constants
+        nonlocal watcher, key, launch
         mark = marks.site
         if mark[0]:  # the launch is the profiler's own, a metadata hook's, or a trial
             return observed.launch(*arguments)
@@ -63,7 +63,7 @@ def watch(recorder: "Recorder", observed: Observed) -> Run:
             mark[0] = 0
         if watcher.is_plain:
             if not sites:
-                key, (launch, pick, constants) = watcher.key, observed.shortcut(len(arguments))
+                key, launch = watcher.key, observed.shortcut(len(arguments))
             sites[key(arguments)] = site
 
     return run
@@ -196,10 +196,9 @@ def _tensor(value: Any) -> Any:
 
 
 def _span(value: Any) -> range:
-    if (tensor := _tensor(value)) is None or not tensor.numel():
+    if (tensor := _tensor(value)) is None:
         return range(0)
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+    return range(tensor.data_ptr(), tensor.data_ptr() + extent_bytes(tensor))
 
 
 def _extents(counter: Counter, values: Sequence[Any]) -> tuple[tuple[int, int, int], ...]:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from triton.backends.compiler import Language
 from triton.backends.nvidia.driver import CudaLauncher
@@ -27,7 +27,7 @@ from tilewright.errors import UnsupportedError
 
 # A launcher takes the grid, the stream, five things of Triton's, and then the kernel's arguments.
 STREAM = 3
-_METADATA, _FIRST_VALUE, _FIRST_STATIC_VALUE = 6, 9, 4
+_METADATA, _HOOKS, _FIRST_VALUE, _FIRST_STATIC_VALUE = 6, (7, 8), 9, 4
 _WRAPPER = "_tilewright_wrapper"
 
 Run = Callable[..., None]
@@ -39,14 +39,6 @@ class Parameter:
 
     expression: str  # its value, in terms of `a`, the tuple of a launcher's arguments
     kind: str  # as Triton spells types: "i32", "*fp16"
-
-
-class Shortcut(NamedTuple):
-    """`function(*pick(arguments + constants))` makes a launch."""
-
-    function: Run
-    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-    constants: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -77,25 +69,28 @@ class Observed:
         places = enumerate(found, _FIRST_STATIC_VALUE)
         return [Parameter(f"a[{place}]", each.kind) for place, each in places]
 
-    def shortcut(self, count: int) -> Shortcut:
-        """For launches with this many arguments.
+    def shortcut(self, count: int) -> Callable[[Sequence[Any]], None]:
+        """Makes a launch from a tuple of this many arguments.
 
         Unless a kernel needs scratch memory, Triton's launcher only reorders its arguments for a
-        function in C. Calling that at once saves about the time that observing a launch takes.
+        function in C, which calls two hooks that are usually empty. Leaving out both saves about
+        the time that observing a launch takes.
         """
         launcher: Any = getattr(self.launch, "__self__", None)
         extras = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
         if type(launcher) is not CudaLauncher or any(getattr(launcher, e, 0) for e in extras):
-            return Shortcut(self.launch, tuple, ())
+            return lambda arguments: self.launch(*arguments)
         given, passed, spy = tuple(object() for _ in range(count)), list[Any](), copy.copy(launcher)
         spy.launch = lambda *arguments: passed.extend(arguments)
         _CALLS[CudaLauncher](spy, *given)
-        places: dict[int, int | slice] = {id(each): at for at, each in enumerate(given)}
-        for at, each in enumerate(passed, count):
+        texts = {id(each): f"a[{at}]" for at, each in enumerate(given)}
+        for hook in (id(given[at]) for at in _HOOKS):
+            texts[hook] = "{0} if getattr({0}, 'calls', True) else None".format(texts[hook])
+        for at, each in enumerate(passed):
             is_rest = type(each) is tuple and each == given[_FIRST_VALUE:]
-            places.setdefault(id(each), slice(_FIRST_VALUE, count) if is_rest else at)
-        pick = operator.itemgetter(*(places[id(each)] for each in passed))
-        return Shortcut(launcher.launch, pick, tuple(passed))
+            texts.setdefault(id(each), f"a[{_FIRST_VALUE}:]" if is_rest else f"passed[{at}]")
+        call = f"lambda a: launch({', '.join(texts[id(each)] for each in passed)})"
+        return eval(call, {"launch": launcher.launch, "passed": passed})
 
     def metadata_hook(self) -> Callable[[Sequence[Any]], Any] | None:
         """Calls the kernel's `launch_metadata` for a launcher's arguments, if it has one."""

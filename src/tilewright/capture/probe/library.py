@@ -5,7 +5,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tw_start_timing": (c_int, c_void_p),
     "tw_stop_timing": (None,),
     "tw_flush": (None, c_bool),
-    "tw_submitted": (c_int64,),
     "tw_lost": (c_int64,),
     "tw_guard_against_signals": (None, c_int),
     "tw_die_of": (None, c_int),
@@ -52,6 +51,7 @@ class Total:
     first: int  # whether this work is the first that the call submits
     name: str
     device: int
+    untimed: int  # whether its times were lost
     count: int
     time_ns: int
     overlap_ns: int  # while the work before it on its stream still ran
@@ -100,7 +100,7 @@ def read(what: str, number: int = 0) -> bytes:
 
 
 def totals() -> list[Total]:
-    rows = np.frombuffer(read("totals"), np.int64).reshape(-1, 11).tolist()
+    rows = np.frombuffer(read("totals"), np.int64).reshape(-1, len(fields(Total))).tolist()
     names = {n: read("name", n).decode(errors="replace") for n in {row[5] for row in rows}}
     return [Total(*row[:5], names[row[5]], *row[6:]) for row in rows]  # type: ignore[call-arg, arg-type]
 

@@ -30,7 +30,8 @@ struct Tracker {
   std::mutex mutex;
   std::deque<Submission> submissions;  // by correlation
   std::unordered_map<uint64_t, Origin> nodes;
-  std::atomic<int64_t> submitted = 0, lost = 0, starts = 0;
+  std::atomic<int64_t> lost = 0, starts = 0;
+  std::atomic<uint8_t*> spare_buffer = nullptr;  // a new one costs a page fault every few records
   void* subscriber = nullptr;
 };
 Tracker& tracker = *new Tracker;
@@ -54,7 +55,6 @@ void on_api_call(const cupti::ApiCall& call) {
   if (depth++ == 0) submitting.origin = current_origin();
   else if (submitting.correlation == call.correlation) return;
   submitting.correlation = call.correlation;
-  tracker.submitted++;
   std::lock_guard lock(tracker.mutex);
   auto& all = tracker.submissions;
   auto place = all.end();
@@ -112,7 +112,8 @@ void add_record(const uint8_t* record) {
             .stream = field<uint32_t>(record, at.device + 8),
             .start_ns = field<int64_t>(record, at.start),
             .end_ns = field<int64_t>(record, at.start + 8)};
-  if (!work.start_ns || work.end_ns < work.start_ns) return void(tracker.lost++);  // it never ended
+  // It never ended, or the GPU failed before CUPTI had fetched its times.
+  if (!work.start_ns || work.end_ns < work.start_ns) work.start_ns = work.end_ns = kUntimed;
   if (kind == cupti::kConcurrentKernel) {
     const char* name = field<const char*>(record, cupti::kKernelName);
     work.name = name ? name : "?";
@@ -135,7 +136,8 @@ void add_record(const uint8_t* record) {
 }
 
 void give_buffer(uint8_t** buffer, size_t* size, size_t* max_records) {
-  *buffer = static_cast<uint8_t*>(std::aligned_alloc(8, kBufferBytes));
+  *buffer = tracker.spare_buffer.exchange(nullptr);
+  if (!*buffer) *buffer = static_cast<uint8_t*>(std::aligned_alloc(8, kBufferBytes));
   *size = *buffer ? kBufferBytes : 0;
   *max_records = 0;
 }
@@ -144,7 +146,7 @@ void take_buffer(void* context, uint32_t stream, uint8_t* buffer, size_t, size_t
   uint8_t* record = nullptr;
   while (cupti::ActivityGetNextRecord(buffer, valid, &record) == cupti::kSuccess)
     add_record(record);
-  std::free(buffer);
+  std::free(tracker.spare_buffer.exchange(buffer));
   size_t dropped = 0;
   cupti::ActivityGetNumDroppedRecords(context, stream, &dropped);
   tracker.lost += dropped;
@@ -199,7 +201,6 @@ TW_EXPORT int tw_start_timing(void* library) {
 }
 
 TW_EXPORT void tw_flush(bool forced) { cupti::ActivityFlushAll(forced ? cupti::kFlushForced : 0); }
-TW_EXPORT int64_t tw_submitted() { return tracker.submitted; }
 TW_EXPORT int64_t tw_lost() { return tracker.lost; }
 
 }  // namespace tw

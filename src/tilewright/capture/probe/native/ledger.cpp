@@ -18,7 +18,7 @@ namespace {
 
 // Python reads these two as rows of int64.
 struct Total {
-  int64_t scope, captured_scope, site, call, first, name, device;
+  int64_t scope, captured_scope, site, call, first, name, device, untimed;
   int64_t count, time_ns, overlap_ns, bytes;
 };
 struct Event {
@@ -41,7 +41,7 @@ class Texts {
 
 struct Ledger {
   std::mutex mutex;
-  std::map<std::array<int64_t, 7>, size_t> places;
+  std::map<std::array<int64_t, 8>, size_t> places;
   std::vector<Total> totals;
   std::vector<Event> events;
   size_t max_events = 0;
@@ -76,15 +76,18 @@ int64_t copy_rows(const std::vector<Row>& rows, char* out, int64_t room) {
 void add_work(const Work& work, const Origin& origin, const Origin* node) {
   const Origin& source = node ? *node : origin;
   std::lock_guard lock(ledger.mutex);
-  const std::array<int64_t, 7> key{
+  const bool untimed = work.start_ns == kUntimed;
+  const std::array<int64_t, 8> key{
       origin.scope, node ? node->scope : kEager,    source.site, source.call,
-      source.first, ledger.names.number(work.name), work.device};
+      source.first, ledger.names.number(work.name), work.device, untimed};
   auto [place, is_new] = ledger.places.try_emplace(key, ledger.totals.size());
-  if (is_new) ledger.totals.push_back({key[0], key[1], key[2], key[3], key[4], key[5], key[6]});
+  if (is_new)
+    ledger.totals.push_back({key[0], key[1], key[2], key[3], key[4], key[5], key[6], key[7]});
   Total& total = ledger.totals[place->second];
   total.count++;
   total.time_ns += work.end_ns - work.start_ns;
   total.bytes += work.bytes;
+  if (untimed) return;
 
   const Event event{int64_t(place->second), origin.visit, work.stream, work.start_ns, work.end_ns};
   Event& last = ledger.last_on_stream[{work.device, work.stream}];

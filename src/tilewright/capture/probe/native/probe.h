@@ -12,6 +12,7 @@ namespace tw {
 
 constexpr int64_t kEager = -1;        // in place of the scope of a graph's node
 constexpr int64_t kUnknownNode = -2;  // likewise, for a graph that was captured unobserved
+constexpr int64_t kUntimed = -1;      // in place of a start and an end
 constexpr int32_t kHiddenSite = 1;    // of the profiler's own work
 
 // What the host was doing when it submitted some work.
