@@ -80,8 +80,9 @@ def same_bits() -> bool:
 
 
 def copy_bytes_per_us() -> float:
+    """By a kernel. In a graph `copy_` goes to the copy engine, which is a fifth slower."""
     source, target = torch.randn(2, 1 << 28, device="cuda")
-    return 2 * source.nbytes / replay_us({"copy": [lambda: target.copy_(source)]})["copy"]
+    return 2 * source.nbytes / replay_us({"copy": [lambda: torch.neg(source, out=target)]})["copy"]
 
 
 def eager_us(optimizer, params, steps=20) -> float:

@@ -1,9 +1,11 @@
-"""A drop-in `torch.optim.AdamW` whose step is one launch.
+"""A drop-in `torch.optim.AdamW` whose step is one launch, or two for many parameters.
 
 With no GPU, try `tilewright check examples/adamw.py`.
 """
 
+import collections
 import math
+import operator
 
 import torch
 import triton
@@ -13,6 +15,10 @@ from triton.language.extra import libdevice
 import tilewright as tw
 
 BLOCK = 1024
+# From this many parameters, the GPU starts on a share of them while the host looks at the rest.
+MANY, FIRST_SHARE = 256, 0.45
+
+Lists = collections.namedtuple("Lists", "grids means squares sizes steps indices")
 
 
 @triton.jit(do_not_specialize=["index"])
@@ -22,7 +28,7 @@ def adamw_kernel(
 ):  # fmt: skip
     """An ordinary kernel for one tensor. A rate is 1 - beta, and a log is that of beta."""
     rate = tl.load(lr).to(tl.float32) if lr.dtype.is_ptr() else lr
-    step = tl.load(steps + index)
+    step = tl.load(steps + index) + 1
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = at < n
     p = tl.load(param + at, mask=live).to(tl.float32)
@@ -55,26 +61,30 @@ class AdamW(torch.optim.AdamW):
         super().__setstate__(state)
         self._lists = {}
 
-    @torch.no_grad()
     def step(self, closure=None):
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = torch.enable_grad()(closure)() if closure else None
+        counts = []
         for number, group in enumerate(self.param_groups):
             if group["amsgrad"] or group["differentiable"]:
                 raise NotImplementedError("this AdamW has neither `amsgrad` nor `differentiable`")
-            params, grads = group["params"], [p.grad for p in group["params"]]
-            if type(None) in set(map(type, grads)):
-                params = [p for p in params if p.grad is not None]
-                grads = [p.grad for p in params]
-            if params:
-                self._update(group, params, grads, self._lists_for(number, params))
+            whole = group["params"]
+            cut = int(len(whole) * FIRST_SHARE) if len(whole) >= MANY else 0
+            for part, params in enumerate((whole[:cut], whole[cut:])):
+                grads = [grad for p in params if (grad := p.grad) is not None]
+                if len(grads) < len(params):
+                    params = [p for p in params if p.grad is not None]
+                if params:
+                    lists = self._lists_for((number, part), params)
+                    self._update(group, params, grads, lists)
+                    counts.append(lists.steps)
+        for steps in counts:  # last, so that the GPU need not wait for the host to submit it
+            steps += 1
         return loss
 
     def _update(self, group, params, grads, lists):
         grids, means, squares, sizes, steps, indices = lists
         betas = [float(beta) for beta in group["betas"]]
         lr = group["lr"]
-        steps += 1
         tw.foreach(
             *(adamw_kernel, grids, params, grads, means, squares, sizes, steps, indices),
             lr if torch.is_tensor(lr) else float(lr),
@@ -85,10 +95,10 @@ class AdamW(torch.optim.AdamW):
             BLOCK=BLOCK,
         )
 
-    def _lists_for(self, number, params):
+    def _lists_for(self, key, params):
         """What does not change from step to step, while the same parameters have gradients."""
-        key = list(map(id, params))
-        if number not in self._lists or self._lists[number][0] != key:
+        known, _ = self._lists.get(key, ((), None))
+        if len(known) != len(params) or not all(map(operator.is_, known, params)):
             states = [self._state_of(p) for p in params]
             # One tensor holds all the counts, so that one op advances them.
             steps = torch.stack([state["step"].to(params[0].device) for state in states]).float()
@@ -97,8 +107,9 @@ class AdamW(torch.optim.AdamW):
             sizes = [p.numel() for p in params]
             grids = [(triton.cdiv(size, BLOCK),) for size in sizes]
             means, squares = ([state[k] for state in states] for k in ("exp_avg", "exp_avg_sq"))
-            self._lists[number] = key, (grids, means, squares, sizes, steps, [*range(len(params))])
-        return self._lists[number][1]
+            indices = list(range(len(params)))
+            self._lists[key] = params, Lists(grids, means, squares, sizes, steps, indices)
+        return self._lists[key][1]
 
     def _state_of(self, param):
         state = self.state[param]

@@ -60,3 +60,9 @@ def through_table(addresses, out):
 @triton.jit
 def copy_tile(source, out):
     tl.store(out + tl.arange(0, 16), source.load([0]))
+
+
+@triton.jit
+def specialised_copy(x, out, n):
+    for at in tl.range(n, warp_specialize=True):
+        tl.store(out + at, tl.load(x + at))

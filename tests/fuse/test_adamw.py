@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from examples import adamw
 from examples.adamw import AdamW
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -44,6 +45,13 @@ def test_with_a_schedule_and_missing_gradients(options):
         step_both(ours, theirs, *optimizers, skipped=skipped)
         for schedule in schedules:
             schedule.step()
+
+
+def test_a_large_group_goes_in_two_parts(monkeypatch):
+    monkeypatch.setattr(adamw, "MANY", 3)
+    ours, theirs, *optimizers = twins(lr=0.05)
+    for skipped in None, 0, None:
+        step_both(ours, theirs, *optimizers, skipped=skipped)
 
 
 def test_state_dicts_pass_between_the_two():

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 import tilewright as tw
+from tests.conftest import ON_GPU
 from tests.fuse.kernels import affine, axpy, coordinates, row_sums
 from tilewright.fuse import lists
 
@@ -39,7 +40,7 @@ def taken_apart(monkeypatch):
     """Has an entry for each call that went through its items one by one."""
     calls, original = [], lists._launch_each
     monkeypatch.setattr(lists, "_launch_each", lambda *args: calls.append(original(*args)))
-    monkeypatch.setattr(lists._thread, "repeats", {})
+    monkeypatch.setattr(lists, "_thread", lists._Thread())
     return calls
 
 
@@ -136,6 +137,32 @@ def test_a_repeated_call_follows_an_integer_through_its_special_values():
     for step in 2, 3, 1, 16, 17:
         tw.foreach(affine, 1, x, outs, [step, 0], 32, step, 32)
         assert torch.equal(outs[0], x[: 32 * step : step] * 0.5 + step)
+
+
+def test_queued_calls_each_see_their_own_scalars_and_tensors():
+    """The table on the GPU is changed in place, while earlier launches may still wait for it."""
+    sets, ys = [randn(*[64] * 5) for _ in range(3)], randn(*[64] * 5)
+    calls = [(sets[turn % 3], float(turn // 2)) for turn in range(8)]
+    expected, side = [y.clone() for y in ys], torch.cuda.Stream()
+    for xs, alpha in calls:
+        for x, y in zip(xs, expected, strict=True):
+            axpy[(1,)](x, y, alpha, 64)
+    for turn, (xs, alpha) in enumerate(calls):
+        if turn == 1 and ON_GPU:
+            torch.cuda._sleep(10**8)
+        side.wait_stream(main := torch.cuda.current_stream())
+        with torch.cuda.stream(side if turn == 5 else main):
+            tw.foreach(axpy, 1, xs, ys, alpha, 64)
+        main.wait_stream(side)
+    assert all(map(torch.equal, ys, expected))
+
+
+def test_a_repeated_call_still_refuses_lists_of_unequal_length():
+    xs, ys = randn(8, 8), randn(8, 8)
+    tw.foreach(axpy, 1, xs, ys, 0.5, 8)
+    for grids, alpha in (1, [0.5]), ([1], 0.5), (1, []):
+        with pytest.raises(tw.UsageError, match="has no item"):
+            tw.foreach(axpy, grids, xs, ys, alpha, 8)
 
 
 def test_slices_of_one_buffer_fuse_unless_they_overlap():

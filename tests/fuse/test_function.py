@@ -11,7 +11,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tilewright as tw
 from benchmarks import random_kernels
 from tests.fuse import programs
-from tests.fuse.kernels import affine, axpy, copy_tile, row_sums, square_product, through_table
+from tests.fuse.kernels import (
+    affine,
+    axpy,
+    copy_tile,
+    row_sums,
+    specialised_copy,
+    square_product,
+    through_table,
+)
 from tilewright.fuse import schedule
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -127,6 +135,13 @@ def test_what_came_before_an_exception_has_run():
     with pytest.raises(ZeroDivisionError):
         tw.fuse(lambda: (add_into(x, y), 1 / 0))()
     assert y.eq(2).all()
+
+
+def test_a_kernel_with_specialised_warps_is_launched_alone():
+    x, *outs = ones(3)
+    step = tw.fuse(lambda: [specialised_copy[(1,)](x, out, 2) for out in outs])
+    step()
+    assert step.launches == 2 and "its warps are specialised" in step.explain()
 
 
 def test_a_kernel_that_follows_addresses_is_a_barrier():

@@ -25,6 +25,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Grid = tuple[int, int, int]
 Run = Callable[[Sequence[Any]], object]  # makes a launch as it was, given its arguments
 
+_NUMBERS = frozenset({int, float, bool})
+
 
 class Listener(Protocol):
     def launch(self, kernel: Specialization, grid: Grid, values: Sequence[Any], run: Run) -> None:
@@ -146,9 +148,9 @@ def _heard_function(original: Callable[..., Any]) -> Callable[..., Any]:
     @never_traced
     def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         hearing = None if warmup else _thread.listener
-        if hearing:
+        if hearing and _any_on_cpu((*args, *kwargs.values())):
             args = tuple(map(as_scalar, args))
-            kwargs = kwargs and {name: as_scalar(value) for name, value in kwargs.items()}
+            kwargs = {name: as_scalar(value) for name, value in kwargs.items()}
         found = hearing and specialize(function, args, kwargs, current_device())
         if not hearing or not found:
             return original(function, *args, grid=grid, warmup=warmup, **kwargs)
@@ -187,6 +189,13 @@ def _heard_kernel(original: Any) -> property:
         return launch
 
     return property(launcher_of)
+
+
+def _any_on_cpu(values: Sequence[Any]) -> bool:
+    for value in values:  # noqa: SIM110 (a generator takes twice as long)
+        if type(value) not in _NUMBERS and getattr(value, "is_cpu", False):
+            return True
+    return False
 
 
 def as_scalar(value: Any) -> Any:

@@ -1,63 +1,154 @@
 // Reads the addresses and layouts of a list of tensors. It is handed what it needs of Python's and
-// torch's stable C interfaces, so it is built without the headers of either.
+// torch's C interfaces, so it is built without the headers of either.
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+
+#define TW_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace {
 
 template <typename T>
 using Query = int32_t (*)(const void* tensor, T* answer);
 
+// Objects are read as words, and these are indices into them.
 struct Interfaces {
-  const char* (*list_item)(const void* list, intptr_t index);
-  intptr_t type_offset, tensor_offset;  // within a Python object
-  const void* plain_types[2];
+  intptr_t type_at, length_at, items_at, tensor_at;  // in Python's objects
+  intptr_t sizes_at, strides_at, kind_at, keys_at,
+      storage_at;  // in torch's; 0 if they were not found
+  intptr_t plain_types[2];
   int32_t (*strided)();
   Query<int32_t> layout, dtype, device_type, device_index;
   Query<int64_t> dim, data_ptr;
   Query<const int64_t*> sizes, strides;
 };
 
-const char* pointer_at(const char* place) { return *reinterpret_cast<const char* const*>(place); }
+using Object = const int64_t*;
+
+constexpr int64_t kInlineDims = 5, kKindBits = (int64_t{1} << 40) - 1;
+
+Object object_at(Object holder, intptr_t at) { return reinterpret_cast<Object>(holder[at]); }
+
+// Asking torch takes seven calls a tensor. One whose dtype, device and dispatch keys have the bits
+// of the one before it needs none of them.
+class Reader {
+ public:
+  explicit Reader(const Interfaces& api) : api_(api) {}
+
+  // Passes on each word of the layout. False if `put` is, or for any but a plain strided tensor.
+  template <typename Put>
+  bool read(Object item, int64_t* address, Put put) {
+    if (!is_plain(item)) return false;
+    const Object handle = item + api_.tensor_at, tensor = object_at(handle, 0);
+    int64_t dim = api_.sizes_at ? tensor[api_.sizes_at - 1] : 0;
+    const int64_t *sizes = tensor + api_.sizes_at, *strides = tensor + api_.strides_at;
+    const int64_t kind = tensor[api_.kind_at] & kKindBits, keys = tensor[api_.keys_at];
+    if (!api_.sizes_at || kind != kind_ || keys != keys_ || dim > kInlineDims) {
+      int32_t layout, dtype, device_type, device_index;
+      if (api_.layout(handle, &layout) || layout != api_.strided() || api_.dtype(handle, &dtype) ||
+          api_.device_type(handle, &device_type) || api_.device_index(handle, &device_index) ||
+          api_.dim(handle, &dim) || api_.sizes(handle, &sizes) || api_.strides(handle, &strides)) {
+        return false;
+      }
+      kind_ = kind, keys_ = keys;
+      described_ = int64_t{dtype} << 32 | device_type << 16 | uint16_t(device_index);
+    }
+    if (!put(described_) || !put(dim)) return false;
+    for (int64_t axis = 0; axis < dim; ++axis) {
+      if (!put(sizes[axis]) || !put(strides[axis])) return false;
+    }
+    return !api_.data_ptr(handle, address);
+  }
+
+  // Calls `visit(index, item)` until it is false, having fetched ahead what it will read.
+  template <typename Visit>
+  bool each(Object list, Visit visit) {
+    constexpr int64_t kAhead = 4;
+    const int64_t count = list[api_.length_at];
+    const Object items = object_at(list, api_.items_at);
+    const auto tensor_at = [&](int64_t index) {
+      const bool is_tensor = index >= 0 && index < count && is_plain(object_at(items, index));
+      return is_tensor ? object_at(object_at(items, index), api_.tensor_at) : nullptr;
+    };
+    for (int64_t index = -3 * kAhead; index < count; ++index) {
+      if (index + 3 * kAhead < count) {
+        const Object item = object_at(items, index + 3 * kAhead);
+        for (intptr_t at : {api_.type_at, api_.tensor_at}) __builtin_prefetch(item + at);
+      }
+      if (const Object tensor = tensor_at(index + 2 * kAhead)) {
+        for (intptr_t at : {api_.storage_at, api_.sizes_at, api_.strides_at, api_.keys_at})
+          __builtin_prefetch(tensor + at);
+      }
+      if (const Object tensor = api_.storage_at ? tensor_at(index + kAhead) : nullptr) {
+        for (intptr_t at : {2, 9}) __builtin_prefetch(object_at(tensor, api_.storage_at) + at);
+      }
+      if (index >= 0 && !visit(index, object_at(items, index))) return false;
+    }
+    return true;
+  }
+
+ private:
+  bool is_plain(Object item) const {
+    return item[api_.type_at] == api_.plain_types[0] || item[api_.type_at] == api_.plain_types[1];
+  }
+
+  const Interfaces& api_;
+  int64_t kind_ = -1, keys_ = 0, described_ = 0;
+};
 
 }  // namespace
 
 // Returns how many words of `layouts` it filled, or -1 if they would be over `capacity`, or if an
 // item is anything but a plain strided tensor.
-extern "C" __attribute__((visibility("default"))) int64_t
-tw_read_layouts(const Interfaces* api, const void* list, int64_t count, int64_t* addresses,
-                int64_t* layouts, int64_t capacity) {
-  constexpr int64_t kAhead = 8, kFixedWords = 4;
-  const int32_t strided = api->strided();
-  for (int64_t index = 0; index < count; ++index) {
-    const void* type = pointer_at(api->list_item(list, index) + api->type_offset);
-    if (type != api->plain_types[0] && type != api->plain_types[1]) return -1;
-  }
+TW_EXPORT int64_t tw_read_layouts(const Interfaces* api, Object list, int64_t* addresses,
+                                  int64_t* layouts, int64_t capacity) {
+  Reader reader(*api);
   int64_t used = 0;
-  for (int64_t index = 0; index < count; ++index) {
-    if (index + kAhead < count) {
-      const char* ahead = pointer_at(api->list_item(list, index + kAhead) + api->tensor_offset);
-      for (int line = 0; line < 3; ++line) __builtin_prefetch(ahead + 64 * line);
-    }
-    const void* tensor = api->list_item(list, index) + api->tensor_offset;
-    int32_t layout, dtype, device_type, device_index;
-    int64_t dim;
-    const int64_t *sizes, *strides;
-    if (api->layout(tensor, &layout) || layout != strided || api->dtype(tensor, &dtype) ||
-        api->device_type(tensor, &device_type) || api->device_index(tensor, &device_index) ||
-        api->dim(tensor, &dim) || used + kFixedWords + 2 * dim > capacity ||
-        api->sizes(tensor, &sizes) || api->strides(tensor, &strides) ||
-        api->data_ptr(tensor, &addresses[index])) {
-      return -1;
-    }
-    for (int64_t word : {int64_t{dtype}, int64_t{device_type}, int64_t{device_index}, dim}) {
-      layouts[used++] = word;
-    }
-    for (int64_t axis = 0; axis < dim; ++axis) {
-      layouts[used++] = sizes[axis];
-      layouts[used++] = strides[axis];
-    }
+  const auto put = [&](int64_t word) { return used < capacity && (layouts[used++] = word, true); };
+  const auto visit = [&](int64_t at, Object item) {
+    return reader.read(item, addresses + at, put);
+  };
+  return reader.each(list, visit) ? used : -1;
+}
+
+// Brings `addresses` up to date, for a list as long as the one that gave them and `layouts`.
+// Returns whether any changed; or -1, having changed only some, if a layout or an alignment
+// differs.
+TW_EXPORT int64_t tw_follow_tensors(const Interfaces* api, int64_t* addresses,
+                                    const int64_t* layouts, Object list) {
+  Reader reader(*api);
+  bool moved = false;
+  const bool are_alike = reader.each(list, [&](int64_t at, Object item) {
+    int64_t address;
+    if (!reader.read(item, &address, [&](int64_t word) { return word == *layouts++; }))
+      return false;
+    if ((address % 16 == 0) != (addresses[at] % 16 == 0)) return false;
+    moved |= address != addresses[at];
+    addresses[at] = address;
+    return true;
+  });
+  return are_alike ? moved : -1;
+}
+
+// Whether two lists hold the very same objects.
+TW_EXPORT int64_t tw_are_same(const Interfaces* api, Object a, Object b) {
+  const int64_t count = a[api->length_at];
+  const Object first = object_at(a, api->items_at);
+  return count == b[api->length_at] &&
+         std::equal(first, first + count, object_at(b, api->items_at));
+}
+
+// Whether a span meets one of the others. `starts` is in order, and `reaches[n]` is the furthest
+// end among the first n of them.
+TW_EXPORT int64_t tw_any_overlap(const int64_t* begins, const int64_t* extents, int64_t count,
+                                 const int64_t* starts, const int64_t* reaches, int64_t others) {
+  int64_t earlier = 0;  // how many start before the span ends: often as many as for the last
+  for (int64_t at = 0; at < count; ++at) {
+    const int64_t end = begins[at] + extents[at];
+    if ((earlier && starts[earlier - 1] >= end) || (earlier < others && starts[earlier] < end))
+      earlier = std::lower_bound(starts, starts + others, end) - starts;
+    if (extents[at] && reaches[earlier] > begins[at]) return true;
   }
-  return used;
+  return false;
 }

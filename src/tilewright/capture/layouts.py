@@ -3,7 +3,8 @@
 import ctypes
 import functools
 from array import array
-from ctypes import c_int64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_int64, c_void_p, py_object
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,24 @@ import torch
 from tilewright.errors import SetupError
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_WORDS_PER_TENSOR, _SPARE_WORDS = 20, 128  # eight dimensions on average
+_WORDS_PER_TENSOR, _SPARE_WORDS = 18, 128  # eight dimensions on average
 # In the order of `Interfaces` in layouts.cpp.
 _QUERIES = "layout dtype device_type device_index dim data_ptr sizes strides".split()  # noqa: SIM905
 _ZERO = array("q", [0])
+_IMPL_WORDS = 23  # of torch's `TensorImpl`
+_CPU_DOUBLE, _KIND_BITS = 0x1FF000007, (1 << 40) - 1  # its dtype and its optional device
+
+
+def extent_bytes(tensor: torch.Tensor) -> int:
+    """From the first element to the end of the last."""
+    if tensor.is_contiguous():  # as an empty one is
+        return tensor.nbytes
+    return extent_of(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """In elements, of a shape that has some."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def read_layouts(values: list[Any]) -> tuple[bytes, "array[int]"] | None:
@@ -26,34 +41,85 @@ def read_layouts(values: list[Any]) -> tuple[bytes, "array[int]"] | None:
     """
     count = len(values)
     addresses, layouts = _ZERO * count, _ZERO * (count * _WORDS_PER_TENSOR + _SPARE_WORDS)
-    used = _reader()(values, count, addresses.buffer_info()[0], *layouts.buffer_info())
+    used = _library().tw_read_layouts(
+        _interfaces(), values, addresses.buffer_info()[0], *layouts.buffer_info()
+    )
     return None if used < 0 else (layouts[:used].tobytes(), addresses)
 
 
+def tensor_follower(layouts: bytes, addresses: np.ndarray) -> Callable[[list[Any]], int]:
+    """A function that writes into `addresses` those of a list, which must be as long.
+
+    It returns whether any changed, or -1 if a layout or an alignment differs.
+    """
+    return _bound("tw_follow_tensors", _interfaces(), addresses, np.frombuffer(layouts, np.int64))
+
+
+def sameness_test(values: list[Any]) -> Callable[[list[Any]], int]:
+    """A function that tells whether a list holds the very objects that `values` holds now."""
+    return _bound("tw_are_same", _interfaces(), list(values))
+
+
+def overlap_test(
+    begins: np.ndarray, extents: np.ndarray, other_begins: np.ndarray, other_ends: np.ndarray
+) -> Callable[[], int]:
+    """A function that tells whether a span, where it then begins, meets any of the others."""
+    order = other_begins.argsort()
+    others = other_begins[order], np.maximum.accumulate(np.append(0, other_ends[order])), len(order)
+    return _bound("tw_any_overlap", begins, extents, len(begins), *others)
+
+
+def _bound(name: str, *arguments: Any) -> Callable[..., int]:
+    passed = (a.ctypes.data_as(c_void_p) if isinstance(a, np.ndarray) else a for a in arguments)
+    return functools.partial(getattr(_library(), name), *passed)  # each pointer keeps its array
+
+
 @functools.cache
-def _reader() -> Any:
+def _library() -> ctypes.PyDLL:
     path = Path(__file__).with_name("liblayouts.so")
     if not path.exists():
         raise SetupError("tilewright's native code is not built. Run `pip install .` again.")
-    read = ctypes.PyDLL(str(path)).tw_read_layouts  # keeps the GIL
-    read.argtypes = c_void_p, ctypes.py_object, c_int64, c_void_p, c_void_p, c_int64
-    read.restype = c_int64
+    library = ctypes.PyDLL(str(path))  # keeps the GIL
+    for function, *arguments in (
+        (library.tw_read_layouts, c_void_p, py_object, c_void_p, c_void_p, c_int64),
+        (library.tw_follow_tensors, c_void_p, c_void_p, c_void_p, py_object),
+        (library.tw_are_same, c_void_p, py_object, py_object),
+        (library.tw_any_overlap, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64),
+    ):
+        function.argtypes, function.restype = arguments, c_int64  # type: ignore[assignment]
+    return library
+
+
+@functools.cache
+def _interfaces() -> c_void_p:
     shims = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
     names = "layout_strided", *(f"get_{query}" for query in _QUERIES)
-    list_item, *queries = (
-        ctypes.cast(function, c_void_p).value
-        for function in (
-            ctypes.pythonapi.PyList_GetItem,
-            *(getattr(shims, f"aoti_torch_{name}") for name in names),
-        )
+    queries = [ctypes.cast(getattr(shims, f"aoti_torch_{n}"), c_void_p).value for n in names]
+    sample = torch.from_numpy(np.zeros((101, 103, 107)))
+    held = _words(id(sample), type(sample).__basicsize__ // 8)
+    length_at = object.__basicsize__ // 8  # a list's items follow its length
+    places = held.index(id(type(sample))), length_at, length_at + 1, held.index(sample._cdata)
+    words = *places, *_fields_of(sample), *map(id, PLAIN), *queries
+    return np.array(words, np.int64).ctypes.data_as(c_void_p)
+
+
+def _fields_of(sample: torch.Tensor) -> tuple[int, ...]:
+    """Where torch keeps sizes, strides, kind, keys and storage; zeros if that is not known."""
+    words = _words(sample._cdata, _IMPL_WORDS)
+
+    def place(*wanted: int, mask: int = -1) -> int:
+        masked = [word & mask for word in words]
+        return next((at for at in range(len(words)) if (*masked[at:],)[: len(wanted)] == wanted), 0)
+
+    found = (
+        place(sample.dim(), *sample.shape),
+        place(*sample.stride()),
+        place(_CPU_DOUBLE, mask=_KIND_BITS),
+        place(torch._C._dispatch_keys(sample).raw_repr()),
+        place(sample.untyped_storage()._cdata),
     )
-    sample = torch.from_numpy(np.zeros(1))
-    offsets = _offset_of(id(type(sample)), sample), _offset_of(sample._cdata, sample)
-    words = list_item, *offsets, *map(id, PLAIN), *queries
-    return functools.partial(read, (c_void_p * len(words))(*words))
+    return (found[0] + 1, *found[1:]) if all(found) else (0,) * len(found)
 
 
-def _offset_of(address: int, holder: object) -> int:
-    """Where a Python object holds a pointer."""
-    words = (c_int64 * (type(holder).__basicsize__ // 8)).from_address(id(holder))
-    return 8 * list(words).index(address)
+def _words(address: int, count: int) -> list[int]:
+    return list((c_int64 * count).from_address(address))

@@ -1,17 +1,18 @@
 """Puts tables of numbers and addresses on the GPU."""
 
-import contextlib
-import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from tilewright.capture import virtual_gpu
+from tilewright.capture import driver_calls, virtual_gpu
 from tilewright.capture.launch import Pointer
 from tilewright.capture.scope import scopes
+from tilewright.capture.streams import raw_stream
 
-_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_MAX_INLINE_BYTES = 4 * driver_calls.INLINE_BYTES  # more would soon fill the stream's queue
+_MAX_CHANGED_COLUMNS = 4  # for more, a new copy is quicker
+_DTYPES = {4: torch.int32, 8: torch.int64}
 
 # Nothing tells when a CUDA graph is destroyed, so its tables stay for the life of the process.
 _in_graphs: dict[tuple[int, str, bytes], torch.Tensor] = {}
@@ -40,25 +41,56 @@ def upload(table: np.ndarray, device: int) -> torch.Tensor:
     if virtual_gpu.installed():
         return torch.from_numpy(table.copy()).to("cuda")
     if not torch.cuda.is_current_stream_capturing():
+        if _has_driver() and table.nbytes <= _MAX_INLINE_BYTES:
+            copy = torch.empty(len(table), dtype=_DTYPES[table.itemsize], device=device)
+            addresses = copy.data_ptr(), table.ctypes.data
+            # It fails on a thread that has no context yet.
+            if driver_calls.copy_to_gpu(*addresses, table.nbytes, raw_stream(device)):
+                return copy
         return torch.from_numpy(table).pin_memory().to(device, non_blocking=True)
     # Made outside the graph, so that a replay has nothing to copy.
     key = device, table.dtype.name, table.tobytes()
     if key not in _in_graphs:
-        with _beside_a_capture(), torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        with (
+            driver_calls.beside_a_capture(),
+            torch.cuda.stream(torch.cuda.Stream(device, priority=-1)),
+        ):
             _in_graphs[key] = torch.from_numpy(table).to(device)
     return _in_graphs[key]
 
 
-@contextlib.contextmanager
-def _beside_a_capture() -> Iterator[None]:
-    """Lets this thread wait for another stream, which a capture forbids by default."""
-    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
-    mode = ctypes.c_int(_RELAXED)
-    exchange(ctypes.byref(mode))
-    try:
-        yield
-    finally:
-        exchange(ctypes.byref(mode))
+class Table:
+    """Columns of int64 words, which change between the launches that read them."""
+
+    def __init__(self, words: np.ndarray, height: int, device: int) -> None:
+        self.words, self.changed = words, set[int]()  # and the columns in which they have
+        self._address, self._column_bytes, self._device = words.ctypes.data, 8 * height, device
+        self._copy: tuple[torch.Tensor, int] | None = None  # and the stream that orders its use
+
+    def on_gpu(self) -> torch.Tensor:
+        """For launches on the current stream, until this is next called."""
+        changed, self.changed = self.changed, set()
+        kept, self._copy = self._copy, None
+        if not _has_driver() or torch.cuda.is_current_stream_capturing():
+            return upload(self.words, self._device)
+        stream = raw_stream(self._device)
+        is_updated = kept and kept[1] == stream and self._update(kept[0], changed, stream)
+        self._copy = kept if kept and is_updated else (upload(self.words, self._device), stream)
+        return self._copy[0]
+
+    def _update(self, copy: torch.Tensor, columns: set[int], stream: int) -> bool:
+        size, target = self._column_bytes, copy.data_ptr()
+        if len(columns) > _MAX_CHANGED_COLUMNS or size * len(columns) > _MAX_INLINE_BYTES:
+            return False
+        for at in columns:
+            offset = at * size
+            if not driver_calls.copy_to_gpu(target + offset, self._address + offset, size, stream):
+                return False
+        return True
+
+
+def _has_driver() -> bool:
+    return not (torch.version.hip or virtual_gpu.installed())
 
 
 def describe(table: torch.Tensor, entries: Iterable[tuple[int, Pointer]]) -> None:

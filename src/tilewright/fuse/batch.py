@@ -12,6 +12,7 @@ import torch
 from tilewright.capture import tables
 from tilewright.capture.ir_kernel import compile_ir
 from tilewright.capture.launch import Pointer
+from tilewright.capture.relaunch import Relauncher
 from tilewright.capture.streams import raw_stream
 from tilewright.fuse.body import Body, Hints
 from tilewright.fuse.partition import Group
@@ -68,7 +69,7 @@ def _hints_for(body: Body, wanted: set[Form], earlier: set[Form]) -> list[Hints]
 
 
 class Batch:
-    """A fused launch. It holds no tensor, and is launched with a copy of `rows` with new words."""
+    """A fused launch. It holds no tensor, and is launched with a table that has the new words."""
 
     def __init__(self, group: Group, calls: Sequence[Call], device: int) -> None:
         kernel, choices = _kernel_for(group, {(call.body, call.hints) for call in calls}, device)
@@ -78,23 +79,27 @@ class Batch:
         for call in calls:
             words += (choices[call.body, call.hints], 0, *call.grid, *call.words)
             words += padding[HEADER_WORDS + len(call.words) :]
-        self.rows = np.array(words, np.int64)
-        headers = self.rows.reshape(len(calls), width)[:, :HEADER_WORDS]
+        rows = np.array(words, np.int64).reshape(len(calls), width)
+        headers = rows[:, :HEADER_WORDS]
         self._counts = headers[:, 2:].prod(axis=1)
         headers[1:, 1] = self._counts[:-1].cumsum()
-        self._width, self._device = width, device
-        self._run = kernel.compiled[int(self._counts.sum()), 1, 1]
+        self._words, self.height, self._device = rows.T.flatten(), len(calls), device
+        grid, height = (int(self._counts.sum()), 1, 1), self.height
+        self._run = Relauncher(kernel.compiled, grid, lambda both: (*both, height))
         self._owners_key = device, self._counts.tobytes()
 
     def position(self, row: int, parameter: int) -> int:
-        return row * self._width + HEADER_WORDS + parameter
+        return (HEADER_WORDS + parameter) * self.height + row
 
-    def launch(self, words: np.ndarray, views: Iterable[tuple[int, Pointer]]) -> None:
+    def new_table(self) -> tables.Table:
+        return tables.Table(self._words.copy(), self.height, self._device)
+
+    def launch(self, table: tables.Table, views: Iterable[tuple[int, Pointer]]) -> None:
         """`views` gives the tensor at each position that has an address. Only a check reads it."""
-        rows = tables.upload(words, self._device)
+        rows = table.on_gpu()
         if tables.launches_are_inspected():
             tables.describe(rows, views)
-        self._run(self._owners(), rows)
+        self._run(self._device, (self._owners(), rows))
 
     def _owners(self) -> torch.Tensor:
         """It follows from the grids alone, and is the larger table, so it is kept."""

@@ -1,7 +1,7 @@
 """A kernel as a part of a fused launch: its code, and the forms in which it is compiled."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,13 @@ from triton.compiler import CompilationError
 
 from tilewright.capture.specialization import Parameter, Specialization
 from tilewright.fuse.effects import Effects, effects_of
+from tilewright.fuse.words import TABLE_KINDS, leaf_getter, word_packer
 from tilewright.ir.nodes import Module
 from tilewright.ir.parse import parse_module
 
 Options = tuple[tuple[str, Any], ...]
 Hints = int  # a bit for each parameter that is taken for a multiple of 16
 
-_TABLE_KINDS = frozenset({"fp32", "fp64", *(s + str(n) for s in "iu" for n in (1, 8, 16, 32, 64))})
 # These do not change a fused launch's code, or are settled for the launch as a whole.
 _LAUNCH_OPTIONS = frozenset({"launch_pdl", "num_stages"})
 
@@ -57,6 +57,9 @@ class Binding:
     hints: Hints
     writes: bytes  # for each parameter, whether the kernel writes through it
     obstacle: str | None  # why it cannot be fused
+    tensors: Sequence[tuple[int, bool]]  # each one's parameter, and whether the kernel touches it
+    leaves: Callable[[Sequence[Any]], list[Any]]  # from the arguments, a value for each parameter
+    pack: Callable[[Sequence[Any]], bytes]  # those values, with addresses for tensors, as words
 
 
 def binding_of(kernel: Specialization) -> Binding:
@@ -78,7 +81,11 @@ def _bind(kernel: Specialization) -> Binding:
     )
     hints = _bits([parameter.divisible for parameter in parameters]) & body.hintable
     writes = bytes(parameter.position in body.effects.writes for parameter in parameters)
-    return Binding(body, parameters, hints, writes, _obstacle(body.effects, parameters, options))
+    obstacle = _obstacle(body.effects, parameters, options)
+    touched = body.effects.reads | body.effects.writes
+    tensors = [(at, p.position in touched) for at, p in enumerate(parameters) if p.kind[0] in "*t"]
+    reading = tensors, leaf_getter(parameters), word_packer([p.kind for p in parameters])
+    return Binding(body, parameters, hints, writes, obstacle, *reading)
 
 
 def _sizes_of_one(kernel: Specialization) -> frozenset[int]:
@@ -121,7 +128,7 @@ def _obstacle(
     for parameter in parameters:
         if parameter.kind.startswith("tensordesc"):
             return f"`{parameter.name}` is a descriptor made on the host"
-        if parameter.kind[0] != "*" and parameter.kind not in _TABLE_KINDS:
+        if parameter.kind[0] != "*" and parameter.kind not in TABLE_KINDS:
             return f"`{parameter.name}` is a scalar of type {parameter.kind}"
     if options["num_ctas"] > 1:
         return "it is launched in clusters"

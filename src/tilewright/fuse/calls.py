@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ import torch
 from tilewright.capture import tables
 from tilewright.capture.arguments import pointer_to
 from tilewright.capture.deferral import Grid, Run
+from tilewright.capture.layouts import extent_bytes, extent_of
 from tilewright.capture.specialization import Specialization
 from tilewright.fuse.body import Binding, binding_of
 from tilewright.fuse.order import Span
 from tilewright.fuse.pending import Pending
-from tilewright.fuse.work import MAX_PROGRAMS, Call, Solitary, Work, extent_bytes, word_of
+from tilewright.fuse.work import MAX_PROGRAMS, Call, Solitary, Work
 from tilewright.ir.location import Frame
 
 _MAX_HEIGHT = 65535  # of a grid, and its depth
@@ -71,36 +71,26 @@ def put_off_launch(
     if effects.unbounded:
         return effects.unbounded
     inspected, first_slot = tables.launches_are_inspected(), len(pending.words)
-    words, extents, views = [], [], {}
-    for parameter in binding.parameters:
-        value = values[parameter.path[0]]
-        for index in parameter.path[1:]:
-            value = value[index]
-        is_descriptor = parameter.kind[0] == "t"
-        if parameter.kind[0] != "*" and not is_descriptor:
-            words.append(0 if binding.obstacle else word_of(parameter.kind, value))
-            extents.append(0)
-            continue
+    words, extents, views = binding.leaves(values), [0] * len(binding.parameters), {}
+    for at, is_used in binding.tensors:
+        value, parameter = words[at], binding.parameters[at]
         tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
         if not isinstance(tensor, torch.Tensor) or tensor.get_device() != device:
             return f"`{parameter.name}` is not a tensor on the current GPU"
+        is_descriptor = parameter.kind[0] == "t"
         if inspected and not is_descriptor:
-            views[first_slot + len(words)] = _always(pointer_to(_name(parameter, item), value))
-        words.append(address := tensor.data_ptr())
-        if address and (
-            parameter.position in effects.writes or parameter.position in effects.reads
-        ):
-            pending.keep(tensor, address)
-            extents.append(_descriptor_bytes(value) if is_descriptor else extent_bytes(tensor))
-        else:
-            extents.append(0)
+            views[first_slot + at] = _always(pointer_to(_name(parameter, item), value))
+        words[at] = address = tensor.data_ptr()
+        if address and is_used:
+            pending.storages.append(tensor.untyped_storage())
+            extents[at] = _descriptor_bytes(value) if is_descriptor else extent_bytes(tensor)
 
     obstacle = binding.obstacle or _grid_obstacle(grid)
     later = functools.partial(run, _frozen(tuple(values))) if obstacle else None
+    pending.words.frombytes(binding.pack(words))
     pending.entries.append(_Launch(binding, grid, caller, item, first_slot, obstacle, later))
     pending.keys.append((binding, grid, caller.file, caller.line, item))
-    pending.words.extend(words)
-    pending.extents.extend(extents)
+    pending.extents.fromlist(extents)
     pending.writes += binding.writes
     pending.views |= views
     return None
@@ -111,16 +101,16 @@ def _always(value: Any) -> Callable[[], Any]:
 
 
 def _grid_obstacle(grid: Grid) -> str | None:
-    if min(grid) < 0 or max(grid[1:]) > _MAX_HEIGHT:
+    x, y, z = grid
+    if not (x >= 0 and 0 <= y <= _MAX_HEIGHT and 0 <= z <= _MAX_HEIGHT):
         return "its grid is one that the GPU refuses"
-    if math.prod(grid) > MAX_PROGRAMS:
+    if x * y * z > MAX_PROGRAMS:
         return f"it has more than {MAX_PROGRAMS} programs"
     return None
 
 
 def _descriptor_bytes(descriptor: Any) -> int:
-    steps = zip(descriptor.shape, descriptor.strides, strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * descriptor.base.itemsize
+    return extent_of(descriptor.shape, descriptor.strides) * descriptor.base.itemsize
 
 
 def _frozen(value: Any) -> Any:

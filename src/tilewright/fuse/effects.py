@@ -36,6 +36,7 @@ _PLAIN = frozenset(
 )
 # Instructions that touch memory, and registers that tell a program where it is.
 _ASM_MEMORY = re.compile(r"\b(ld|ldu|st|atom|red|cp|multimem|call|tensormap)\b[.\s]|global_|flat_")
+_ASM_PREFETCH = re.compile(r"prefetch\.[^;]*;")
 _ASM_PLACE = re.compile(r"%n?(ctaid|clusterid|gridid)")
 
 
@@ -135,6 +136,8 @@ class _Analysis:
         blocks = [region[0] for region in op.regions if region]
         ends = [self.of(block.ops[-1].operands) for block in blocks]
         self.effects.loops |= op.name != "scf.if"
+        if "tt.warp_specialize" in op.attrs:
+            self.effects.solitary = "its warps are specialised"
         if op.name == "scf.if":
             self.decides(given)
             flows = [(end, op.results) for end in ends]
@@ -179,8 +182,6 @@ class _Analysis:
             found.dot_operand_bytes += sum(map(_bytes, op.operands[:2]))
         if op.name == "tt.print":
             found.solitary = "it prints its program ids"
-        if "tt.warp_specialize" in op.attrs:
-            found.solitary = "its warps are specialised"
         if _ASM_PLACE.search(op.attrs.get("asm_string", "")):
             found.solitary = "its assembly reads the grid"
         found.unbounded = found.unbounded or _escape(op)
@@ -194,6 +195,8 @@ def _escape(op: Op) -> str | None:
     if op.name in _FOREIGN:
         takes_pointers = any(isinstance(element_of(value.type), Pointer) for value in op.operands)
         asm = op.attrs.get("asm_string")
+        if _ASM_PREFETCH.fullmatch(asm or ""):
+            return None
         harmless = op.attrs["pure"] or (asm or "").startswith("griddepcontrol")
         if takes_pointers or not harmless or _ASM_MEMORY.search(asm or ""):
             return "its assembly or external function may touch any memory"

@@ -26,6 +26,7 @@ _SHARED = tuple, str, Tensor, constexpr
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.repeats: dict[Hashable, collections.deque[Repeat]] = {}
+        self.latest: dict[Hashable, Repeat] = {}  # by the kernel and how its arguments are passed
 
 
 _thread = _Thread()
@@ -38,6 +39,12 @@ def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
     A list, or any other collection but a tuple, holds one value for each item. The rest is shared.
     A grid is a tuple, a number, or a function of the item's arguments. See docs/fuse.md.
     """
+    grids = _column(grids)
+    call = id(kernel), len(grids) if type(grids) is list else None, len(args), *kwargs
+    enclosing, is_exported = deferral.listener(), symbolic.active()
+    latest = None if enclosing or is_exported else _thread.latest.get(call)
+    if latest and latest.launch(grids, (*args, *kwargs.values())):
+        return latest.fusion
     if not isinstance(kernel, KernelInterface):
         raise UsageError(f"{caller()}: `foreach` takes a Triton kernel, not {kernel!r}")
     if len(args) > len(kernel.arg_names):
@@ -48,17 +55,16 @@ def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
     named = dict(zip(kernel.arg_names, args, strict=False))
     if twice := named.keys() & kwargs.keys():
         raise UsageError(f"{caller()}: `{min(twice)}` is given both by position and by name")
-    grids = _column(grids)
     columns = {name: _column(value) for name, value in (named | kwargs).items()}
     count = _count({"grids": grids, **columns})
-    if symbolic.active():
+    if is_exported:
         from tilewright.fuse.exported import rewrite  # which is slow to import
 
         return rewrite.fused(lambda: _launch_each(kernel, grids, len(args), columns, count))[1]
     key = id(kernel), count, *columns
-    enclosing = deferral.listener()
     for repeat in _thread.repeats.get(key, ()) if enclosing is None else ():
-        if repeat.launch(grids, columns):
+        if repeat.launch(grids, tuple(columns.values())):
+            _thread.latest[call] = repeat
             return repeat.fusion
 
     with torch.cuda.device(_device(columns)):
@@ -72,8 +78,10 @@ def foreach(kernel: Any, /, grids: Any, *args: Any, **kwargs: Any) -> Fusion:
         if made := repeat_of(kernel, grids, columns, count, window):
             if len(_thread.repeats) >= _KEYS:
                 _thread.repeats.clear()
+                _thread.latest.clear()
             recent = collections.deque[Repeat](maxlen=_REPEATS_PER_KEY)
             _thread.repeats.setdefault(key, recent).appendleft(made)
+            _thread.latest[call] = made
     return window.fusion
 
 

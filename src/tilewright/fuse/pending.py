@@ -29,6 +29,7 @@ class Pending:
         self.writes = bytearray()
         self.views: dict[int, Callable[[], Pointer]] = {}  # only if launches are inspected
         self.claims: dict[int, Claim] = {}  # by address: they keep the memory from being reused
+        self.storages: list[object] = []  # likewise, of launches, which always need their tensors
         self.temporaries: list[int] = []  # the addresses of results that are yet to be computed
         self.allocated_bytes = 0
 

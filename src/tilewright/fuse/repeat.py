@@ -6,7 +6,7 @@ items would be given the same forms, grids and spans as before.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from tilewright.capture import tables
 from tilewright.capture.arguments import pointer_to
 from tilewright.capture.deferral import Grid, full_grid
 from tilewright.capture.launch import Pointer
+from tilewright.capture.layouts import overlap_test
 from tilewright.capture.specialization import state_of
 from tilewright.capture.streams import current_device
 from tilewright.fuse.batch import Batch
@@ -26,6 +27,8 @@ from tilewright.fuse.window import Window
 from tilewright.fuse.work import Call
 
 Columns = Mapping[str, Any]  # a list of each item's value, or the value that they share
+
+_UNKNOWN = object()
 
 
 def items_of(grids: Any, columns: Columns, count: int) -> Iterator[tuple[Any, ...]]:
@@ -47,10 +50,11 @@ class _Place:
 
     name: str
     column: Floats | Integers | Tensors
+    table_columns: set[int]
     positions: np.ndarray
     items: np.ndarray  # the item of each position
     writes: np.ndarray  # whether the kernel writes through it
-    filled_from: np.ndarray | None = None
+    version: int = -1  # of the column, when they were last filled in
 
     def of_items(self, values: np.ndarray) -> np.ndarray:
         """A shared column has one value, which stands for each item's."""
@@ -64,7 +68,9 @@ def _places(batch: Batch, calls: Sequence[Call], columns: Mapping[str, Column]) 
             writes = at in call.body.effects.writes
             found[parameter.name].append((batch.position(row, at), call.item, writes))
     return [
-        _Place(name, column, *np.array(triples).T.copy())
+        _Place(
+            name, column, {at // batch.height for at, *_ in triples}, *np.array(triples).T.copy()
+        )
         for name, triples in found.items()
         if isinstance(column := columns.get(name), Floats | Integers | Tensors)
     ]
@@ -75,29 +81,18 @@ class _Independence:
 
     def __init__(self, places: Sequence[_Place]) -> None:
         tensors = [(p, p.column) for p in places if isinstance(p.column, Tensors)]
-        self._places = [place for place, _ in tensors]
+        self._places, self._columns = [p for p, _ in tensors], [column for _, column in tensors]
         self._extents = [place.of_items(column.extents) for place, column in tensors]
-        self._is_written = [bool(place.writes.any()) for place in self._places]
-        self._cleared: list[np.ndarray | None] = [None] * len(tensors)  # addresses with no conflict
-        # Where the written spans began then, in order, and how far those before each reached.
-        self._starts = self._reaches = np.zeros(0, np.int64)
+        self._cleared = [-1] * len(tensors)  # the version of each that had no conflict
+        self._meets_a_write: dict[int, Callable[[], int]] = {}  # of those that are only read
 
     def holds(self) -> bool:
-        for at, place in enumerate(self._places):
-            if place.column.words is not self._cleared[at] and not self._only_reads_elsewhere(at):
-                return self._holds_for_all()
-        return True
-
-    def _only_reads_elsewhere(self, at: int) -> bool:
-        """The usual change, fresh gradients, needs no sorting."""
-        place = self._places[at]
-        if self._is_written[at] or self._cleared[at] is None:
-            return False
-        begins = place.of_items(place.column.words)
-        earlier = self._starts.searchsorted(begins + self._extents[at])
-        if (self._reaches[earlier] > begins).any():
-            return False
-        self._cleared[at] = place.column.words
+        for at, column in enumerate(self._columns):
+            if column.version != self._cleared[at]:
+                # The usual change, fresh gradients, needs no sorting.
+                if at not in self._meets_a_write or self._meets_a_write[at]():
+                    return self._holds_for_all()
+                self._cleared[at] = column.version
         return True
 
     def _holds_for_all(self) -> bool:
@@ -107,10 +102,12 @@ class _Independence:
         writes = np.concatenate([place.writes for place in places]) > 0
         if len(contested(begins, ends, writes, np.concatenate([p.items for p in places]))):
             return False
-        self._cleared = [place.column.words for place in places]
-        order = begins[writes].argsort()
-        self._starts = begins[writes][order]
-        self._reaches = np.maximum.accumulate(np.append(0, ends[writes][order]))
+        self._cleared = [column.version for column in self._columns]
+        self._meets_a_write = {
+            at: overlap_test(column.words, column.extents, begins[writes], ends[writes])
+            for at, (place, column) in enumerate(zip(places, self._columns, strict=True))
+            if not place.writes.any()
+        }
         return True
 
 
@@ -127,36 +124,57 @@ class Repeat:
         self.fusion = window.fusion
         self._kernel, self._followers, self._count = kernel, followers, count
         self._state = self._current_state()
-        self._lengths = [len(_listed(column)) for column in columns.values()]
+        self._lengths = [count if type(column) is list else None for column in columns.values()]
+        self._scalars: list[Any] = [_UNKNOWN] * len(columns)  # shared ones, as last followed
         self._defaults = {p.name: p.default for p in kernel.params if p.has_default}
         self._grids = self._evaluated(grids, columns)
         fixed = all(type(grid) in (tuple, int) for grid in _listed(grids))
         self._given_grids = copy.copy(grids) if fixed else None
         self._batches = [
-            (b, b.rows.copy(), _places(b, calls, followers)) for b, calls in window.batches
+            (b, b.new_table(), _places(b, calls, followers)) for b, calls in window.batches
         ]
         self.independence = _Independence([p for *_, places in self._batches for p in places])
 
-    def launch(self, grids: Any, columns: Columns) -> bool:
-        """False, with nothing launched, if the items are not like those of before."""
-        if tables.obstacle() or self._current_state() != self._state:
+    def launch(self, grids: Any, values: Sequence[Any]) -> bool:
+        """False, with nothing launched, if the items are not like those of before.
+
+        `values` has the columns in their order. They may be anything, as the user gave it.
+        """
+        if tables.obstacle() or self._current_state() != self._state or not self._follow(values):
             return False
-        for (name, follower), length in zip(self._followers.items(), self._lengths, strict=True):
-            values = _listed(columns[name])
-            if len(values) != length or not follower.update(values):
-                return False
         same_grids = self._given_grids is not None and grids == self._given_grids
-        if not (same_grids or self._evaluated(grids, columns) == self._grids):
+        if not (same_grids or self._gives_the_same(grids, values)):
             return False
         if not self.independence.holds():
             return False
-        for batch, rows, places in self._batches:
+        for batch, table, places in self._batches:
             for place in places:
-                if place.filled_from is not place.column.words:
-                    place.filled_from = place.column.words
-                    rows[place.positions] = place.of_items(place.column.words)
-            batch.launch(rows, _views(places, columns))
+                if place.version != place.column.version:
+                    place.version = place.column.version
+                    table.words[place.positions] = place.of_items(place.column.words)
+                    table.changed |= place.table_columns
+            batch.launch(table, self._views(places, values))
         return True
+
+    def _follow(self, values: Sequence[Any]) -> bool:
+        scalars = self._scalars
+        for at, follower in enumerate(self._followers.values()):
+            value, last = values[at], scalars[at]
+            if value is last or (type(value) is float is type(last) and value == last != 0):
+                continue
+            scalars[at], length = _UNKNOWN, len(value) if type(value) is list else None
+            if length != self._lengths[at] or not follower.update(value if length else [value]):
+                return False
+            if length is None and type(follower) is not Tensors:
+                scalars[at] = value
+        return True
+
+    def _gives_the_same(self, grids: Any, values: Sequence[Any]) -> bool:
+        is_listed = len(grids) == self._count if type(grids) is list else any(self._lengths)
+        if not is_listed:
+            return False
+        columns = dict(zip(self._followers, values, strict=True))
+        return self._evaluated(grids, columns) == self._grids
 
     def _current_state(self) -> object:
         return tables.compilation_key(current_device()), state_of(self._kernel)
@@ -171,10 +189,11 @@ class Repeat:
             for grid, *row in items_of(grids, columns, self._count)
         ]
 
-
-def _views(places: Sequence[_Place], columns: Columns) -> Iterator[tuple[int, Pointer]]:
-    for place in places:
-        if isinstance(place.column, Tensors):
+    def _views(
+        self, places: Sequence[_Place], values: Sequence[Any]
+    ) -> Iterator[tuple[int, Pointer]]:
+        columns = dict(zip(self._followers, values, strict=True))
+        for place in (place for place in places if isinstance(place.column, Tensors)):
             given = columns[place.name]
             for position, item in zip(place.positions.tolist(), place.items.tolist(), strict=True):
                 tensor = given[item] if isinstance(given, list) else given

@@ -102,10 +102,12 @@ def _plan_level(
 
 
 def _launch(batch: Batch, positions: np.ndarray, slots: np.ndarray, pending: Pending) -> None:
-    rows = batch.rows.copy()
-    rows[positions] = np.frombuffer(pending.words, np.int64)[slots]
+    table = batch.new_table()
+    table.words[positions] = np.frombuffer(pending.words, np.int64)[slots]
     pairs = zip(positions.tolist(), slots.tolist(), strict=True) if pending.views else ()
-    batch.launch(rows, ((at, pending.views[slot]()) for at, slot in pairs if slot in pending.views))
+    batch.launch(
+        table, ((at, pending.views[slot]()) for at, slot in pairs if slot in pending.views)
+    )
 
 
 def _call_of(pending: Pending, chain: Chain, first: Step) -> Call:

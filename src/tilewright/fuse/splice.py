@@ -3,11 +3,14 @@
 `owners[program]` is a row of `rows`. A row holds the form of a body to run, the row's first
 program, its grid, and then a word for each of the body's parameters. An exported launch, whose
 grids are known only when it is called, has no `owners`: its programs search the rows.
+
+With `owners`, the table is stored column by column, so that one argument is changed by one copy.
 """
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from tilewright.fuse.body import Body, Hints
 from tilewright.ir.build import Builder, function, rewritten, with_attrs
@@ -17,10 +20,15 @@ from tilewright.ir.types import I1, I32, I64, Number, Pointer, Type, integer
 
 Form = tuple[Body, Hints]
 
-SIGNATURE = {"owners": "*i32", "rows": "*i64"}
+SIGNATURE = {"owners": "*i32", "rows": "*i64", "height": "i64"}
 HEADER_WORDS = 5
 _LONGEST_NAME = 100
 _GRID_QUERIES = {"tt.get_program_id": 0, "tt.get_num_programs": 3}
+
+
+class _Row(NamedTuple):
+    first: Value  # the address of its first word
+    step: Value  # from one word to the next
 
 
 def row_words(forms: Sequence[Form]) -> int:
@@ -35,12 +43,14 @@ def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
 
     code = Builder()
     program = code.value("tt.get_program_id", (), I32, {"axis": "0 : i32"})
-    args: tuple[Value, ...] = (rows,) if searched_rows else (owners, rows)
+    step = code.integer(1, I64) if searched_rows else Value("height", I64)
+    args: tuple[Value, ...] = (rows,) if searched_rows else (owners, rows, step)
 
-    def row_at(index: Value) -> Value:
-        wide = code.value("arith.extsi", [index], I64)
-        start = code.value("arith.muli", [wide, code.integer(row_words(forms), I64)])
-        return code.value("tt.addptr", [rows, start])
+    def row_at(index: Value) -> _Row:
+        start = code.value("arith.extsi", [index], I64)
+        if searched_rows:
+            start = code.value("arith.muli", [start, code.integer(row_words(forms), I64)])
+        return _Row(code.value("tt.addptr", [rows, start]), step)
 
     if searched_rows:
         row = row_at(_search(code, row_at, searched_rows, program))
@@ -54,7 +64,7 @@ def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
         functions += (_given_its_place(f, number) for f in body.module.functions.values())
         functions.append(_form_function(number, body, hints))
         then = Builder()
-        then.op("tt.call", [form, row, *place], (), {"callee": "@" + _renamed(number, "")})
+        then.op("tt.call", [form, *row, *place], (), {"callee": "@" + _renamed(number, "")})
         then.op("scf.yield")
         chosen = code.compare("eq", form, code.integer(number, I32))
         code.op("scf.if", [chosen], regions=[then.region(), ()])
@@ -72,7 +82,7 @@ def _form_function(number: int, body: Body, hints: Hints) -> Op:
     change the rounding of another form's sums. It inlines a function that may return early into an
     `scf.if` only after it has chosen layouts, so this one repeats the test that led to it.
     """
-    form, row = Value("form", I32), Value("row", Pointer(I64))
+    form, row = Value("form", I32), _Row(Value("row", Pointer(I64)), Value("step", I64))
     place = [Value("place", I32) for _ in range(6)]
     test, run, leave = Builder(), Builder(), Builder()
     test.branch(test.compare("eq", form, test.integer(number, I32)), "^run", "^leave")
@@ -85,14 +95,14 @@ def _form_function(number: int, body: Body, hints: Hints) -> Op:
     for last in run, leave:
         last.op("tt.return")
     blocks = (
-        Block("^entry", (form, row, *place), tuple(test.ops)),
+        Block("^entry", (form, *row, *place), tuple(test.ops)),
         Block("^run", (), tuple(run.ops)),
         Block("^leave", (), tuple(leave.ops)),
     )
     return function(_renamed(number, ""), blocks, (), private=True)
 
 
-def _search(code: Builder, row_at: Callable[[Value], Value], count: int, program: Value) -> Value:
+def _search(code: Builder, row_at: Callable[[Value], _Row], count: int, program: Value) -> Value:
     """The last row that starts no later than `program`, which is never one with an empty grid."""
     found = code.integer(0, I32)
     for power in reversed(range((count - 1).bit_length())):
@@ -111,8 +121,8 @@ def _renamed(form_number: int, name: str) -> str:
     return f"form{form_number}_{name}"
 
 
-def _word(code: Builder, row: Value, at: int, type_: Type, *, divisible: bool = False) -> Value:
-    word = code.load(row, code.integer(at, I32))
+def _word(code: Builder, row: _Row, at: int, type_: Type, *, divisible: bool = False) -> Value:
+    word = code.load(row.first, code.value("arith.muli", [row.step, code.integer(at, I64)]))
     if isinstance(type_, Pointer):
         hint = {"tt.divisibility": "16 : i32"} if divisible else {}
         return code.value("tt.int_to_ptr", [word], type_, hint)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.capture import tables
 from tilewright.capture.deferral import Grid, Run
 from tilewright.capture.launcher import caller
-from tilewright.capture.layouts import PLAIN
+from tilewright.capture.layouts import PLAIN, extent_bytes
 from tilewright.capture.schemas import schema_of
 from tilewright.capture.specialization import Specialization
 from tilewright.capture.streams import current_device, raw_stream
@@ -21,11 +21,12 @@ from tilewright.fuse.calls import put_off_launch
 from tilewright.fuse.explain import Fusion, Made, made_of, op_text
 from tilewright.fuse.pending import Pending
 from tilewright.fuse.schedule import schedule_of
-from tilewright.fuse.work import Call, Work, extent_bytes
+from tilewright.fuse.work import Call, Work
 from tilewright.hardware import Gpu, gpu_from_properties
 
 _MEMORY_SHARE = 8  # work is submitted once it keeps this part of the GPU's memory from being freed
 _MAX_LEFT_OUT = 20
+_ITEM = torch.ops.aten._local_scalar_dense.default
 
 
 class Window:
@@ -58,6 +59,8 @@ class Window:
             self._made.append(made_of([Work(name, place, ())], [f"is not fused: {obstacle}"]))
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is _ITEM and args[0].is_cpu:  # torch's optimizers make two such calls a tensor
+            return op(*args)
         found = None if tables.obstacle() else ops.find(op, args, kwargs, current_device())
         if isinstance(found, ops.Found):
             self._follow_stream()

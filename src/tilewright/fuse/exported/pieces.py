@@ -12,7 +12,8 @@ from tilewright.capture.symbolic.numbers import as_float, as_int
 from tilewright.capture.symbolic.program import View
 from tilewright.capture.symbolic.recorder import current
 from tilewright.fuse.body import Binding, Body, Hints, binding_of
-from tilewright.fuse.work import Memory, Solitary, Work, word_of
+from tilewright.fuse.words import word_of
+from tilewright.fuse.work import Memory, Solitary, Work
 
 
 class Touch(NamedTuple):
