@@ -18,7 +18,7 @@ from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.explain import label
 from tilewright.matmul.planner.problem import Problem
 
-FITTING_SEED, HELD_OUT_SEED = 1, 2
+FITTING_SEED, HELD_OUT_SEED, FP8_SEED = 1, 2, 3
 _HOPELESS = 2.5  # times the best prediction
 
 
@@ -37,9 +37,10 @@ def random_problems(seed: int, count: int) -> list[Problem]:
 
 def fitting_problems() -> list[Problem]:
     problems = [Problem(m=m, n=n, k=k) for m, n, k in SHAPES] + random_problems(FITTING_SEED, 90)
-    for m, (n, k), limit in itertools.product((16, 64, 256, 1024), LAYERS, (128, 2**20)):
-        fp8 = {"dtype": "fp8", "weight_dtype": "fp8", "max_num_imprecise_acc": limit}
-        problems.append(Problem(m=m, n=n, k=k, **fp8))
+    fp8 = partial(replace, dtype="fp8", weight_dtype="fp8")
+    problems += map(fp8, problems[: len(SHAPES)] + random_problems(FP8_SEED, 30))
+    for m, (n, k) in itertools.product((16, 64, 256, 1024), LAYERS):
+        problems.append(fp8(Problem(m=m, n=n, k=k), max_num_imprecise_acc=2**20))
     for model, tokens in itertools.product(MODELS.values(), (1, 4, 32, 128, 512, 2048, 8192)):
         hidden, inner, experts, top_k = model
         ragged = partial(Problem, m=tokens * top_k, experts=experts)

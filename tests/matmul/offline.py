@@ -46,7 +46,7 @@ def compile_problem(problem, plan, gpu):
     compiled = []
 
     def instead_of_launching(launcher, device, *tensors):
-        arguments = *tensors, *launcher._fixed
+        arguments = launcher._arguments(tensors)
         compiled.append(_compile(launcher._kernel, arguments, launcher._options, gpu))
 
     with mock.patch.object(Launcher, "__call__", instead_of_launching):

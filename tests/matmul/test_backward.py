@@ -41,6 +41,15 @@ def test_dense(activation, batch):
     )
 
 
+def test_an_odd_number_of_columns():
+    inputs = fp32(16, 32), fp32(37, 32).T / 4, fp32(37)
+    assert_same_gradients(
+        lambda a, b, bias: tw.matmul(a, b, bias=bias),
+        lambda a, b, bias: a.double() @ b.double() + bias,
+        *inputs,
+    )
+
+
 def test_ragged_with_gather_and_weighted_scatter():
     counts = [5, 0, 43]
     gather, scatter = torch.randint(9, (48,), device="cuda"), torch.randperm(48, device="cuda")

@@ -1,5 +1,7 @@
 """`tw.matmul` against torch."""
 
+import functools
+
 import pytest
 import torch
 
@@ -105,6 +107,16 @@ def test_fp8_with_scales_for_rows_and_columns(a_dtype, b_dtype, limit):
     result = tw.matmul(a, b, a_scale=a_scale, b_scale=b_scale, max_num_imprecise_acc=limit)
     assert result.dtype == torch.bfloat16
     assert_close(result, (a.double() * a_scale) @ (b.double() * b_scale))
+
+
+@pytest.mark.parametrize(("block_m", "block_k"), [(128, 128), (64, 256), (16, 256)])
+def test_fp8_in_halves_has_the_bits_of_the_whole(block_m, block_k):
+    a, b = randn(150, 704, dtype=E4M3), randn(136, 704, dtype=E4M3).T
+    tile = {"block_m": block_m, "block_n": 128, "num_warps": 4, "split_k": 1}
+    product = functools.partial(tw.matmul, a, b, out_dtype=torch.float32)
+    result = product(plan=tile | {"block_k": block_k})
+    assert_close(result, a.double() @ b.double(), 1e-3)
+    assert torch.equal(result, product(plan=tile | {"block_k": 128, "tma": False}))
 
 
 @pytest.mark.parametrize("split_k", [1, 2])

@@ -16,6 +16,7 @@ from tilewright.matmul.peaks import disown_kernel
 from tilewright.matmul.quantized import widened
 
 _INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
+_ALIGNED_ELEMENTS = 16
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 _NO_QUANTIZED_BACKWARD = "a matmul with `out_scale` or an fp8 result has no backward"
 
@@ -85,7 +86,7 @@ def _unscaled_gradients(
         grad = grad * extras.row_weights[:, None]
     if options.activation:
         grad = _through_activation(grad.float(), linear.float(), options.activation)
-    grad = grad.to(a.dtype).contiguous()
+    grad = _with_aligned_rows(grad, a.dtype)
 
     if wanted["a"]:
         grads["a"] = product(grad, b.mT, Extras(rows_per_expert=counts))
@@ -108,6 +109,15 @@ def _unscaled_gradients(
             sums = ops.weight_gradient_op(grad.new_ones((grad.shape[0], 1)), grad, counts)[:, 0]
         grads["bias"] = sums.sum_to_size(extras.bias.shape).to(extras.bias.dtype)
     return grads
+
+
+def _with_aligned_rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """An odd width, such as a vocabulary's, would slow both products far more than a copy does."""
+    width = grad.shape[-1]
+    if width % _ALIGNED_ELEMENTS == 0:
+        return grad.to(dtype).contiguous()
+    padded = *grad.shape[:-1], width + -width % _ALIGNED_ELEMENTS
+    return grad.new_empty(padded, dtype=dtype)[..., :width].copy_(grad)
 
 
 def owned_rows(

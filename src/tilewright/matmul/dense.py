@@ -98,7 +98,7 @@ def constraints_of(name: str, plan: Plan | Mapping[str, Any] | None) -> Constrai
         return ()
     if isinstance(plan, Plan):
         return tuple([(field, getattr(plan, field)) for field in _PLAN_FIELDS])
-    if not isinstance(plan, Mapping):
+    if not isinstance(plan, (dict, Mapping)):  # an abstract class is slow to test
         raise UsageError(f"`{name}` must be a Plan or a dict of its fields, not {plan!r}")
     for field, value in plan.items():
         if not isinstance(value, (int, str)):

@@ -1,6 +1,8 @@
 """Turns a plan into launches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from tilewright.matmul.operands import Operands, is_one, may_exceed
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
+    halving,
     has_tf32,
     imprecise_products,
     needs_finish,
@@ -26,6 +29,7 @@ from tilewright.matmul.planner.resources import (
 )
 
 _FINISH_BLOCK_N = 512
+_PREFETCH_BYTES = 32 << 10  # for each tile. More would outlast the pause between two kernels
 
 # The fields of a `TensorDescriptor` but its tensor, or None for an operand read through pointers.
 _Window = dict[str, Any] | None
@@ -37,7 +41,6 @@ class Job:
 
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
-    windows: tuple[_Window, _Window, _Window]
     multiply: Launcher | None  # None if the result is empty
     finish: Launcher | None = None
     partials_shape: tuple[int, ...] = ()
@@ -55,24 +58,23 @@ def launch_job(
     if job.multiply is None:
         return
     device = a.get_device()
-    a_window, b_window, out_window = job.windows
-    inputs = _through(a_window, a), _through(b_window, b)
     if job.finish is None:
-        job.multiply(device, *inputs, _through(out_window, out), extras)
+        job.multiply(device, a, b, out, *extras)
     else:
         partials = a.new_empty(job.partials_shape, dtype=torch.float32)
-        job.multiply(device, *inputs, partials, extras)
-        job.finish(device, partials, out, extras)
+        job.multiply(device, a, b, partials, *extras)
+        job.finish(device, partials, out, *extras)
 
 
 def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     problem = operands.problem
     m, n, k, out_n, batch = operands.sizes
     if not all(may_exceed(size, 0) for size in operands.out_shape):
-        return Job(operands.out_shape, operands.out_dtype, (None, None, None), None)
-    windows = _windows(operands, plan)
+        return Job(operands.out_shape, operands.out_dtype, None)
+    halved = halving(problem, plan, gpu) if operands.a_copyable else ""
+    windows = _windows(operands, plan, halved)
     programs, steps = _counts(operands, plan, gpu)
-    variant = _variant(operands, plan, gpu, windows, steps)
+    variant = _variant(operands, plan, gpu, windows, halved, steps)
     options: dict[str, Any] = {"num_warps": plan.num_warps, "num_stages": plan.num_stages}
     if problem.batch_invariant:
         # Whether a multiply and an add are fused may differ from one tile shape to another.
@@ -84,9 +86,10 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
             options[name] = getattr(plan, name)
     sizes = m, n, k, out_n, problem.experts or batch
     fixed = operands.strides, *sizes, plan.split_k, steps, plan.group_m, variant
-    multiply = Launcher(matmul_kernel, gpu, programs, fixed, **options)
+    arrange = partial(_for_multiply, windows, variant.prefetch_depth > 0)
+    multiply = Launcher(matmul_kernel, gpu, programs, fixed, arrange, **options)
     if not variant.partial:
-        return Job(operands.out_shape, operands.out_dtype, windows, multiply)
+        return Job(operands.out_shape, operands.out_dtype, multiply)
     rows = batch * m
     finish = Launcher(
         finish_kernel,
@@ -96,9 +99,10 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
             *(rows, n, out_n, problem.experts, plan.split_k),
             *(_FINISH_BLOCK_N, variant.expert_lanes, variant.activation, overlaps_launches(gpu)),
         ),
+        lambda tensors: (*tensors[:2], Extras(*tensors[2:])),
     )
     partials_shape = rows, plan.split_k, n
-    return Job(operands.out_shape, operands.out_dtype, windows, multiply, finish, partials_shape)
+    return Job(operands.out_shape, operands.out_dtype, multiply, finish, partials_shape)
 
 
 def _counts(operands: Operands, plan: Plan, gpu: Gpu) -> tuple[int, int]:
@@ -115,7 +119,7 @@ def _counts(operands: Operands, plan: Plan, gpu: Gpu) -> tuple[int, int]:
 
 
 def _variant(
-    operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[_Window, ...], steps: int
+    operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[_Window, ...], halved: str, steps: int
 ) -> Variant:
     problem, k = operands.problem, operands.sizes.k
     a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
@@ -142,9 +146,18 @@ def _variant(
         mxfp4=mxfp4,
         input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
         imprecise_products=imprecise_products(problem, plan, gpu),
+        halved=halved,
         await_products=_overwrites_operands(problem, plan, gpu),
         overlap_launch=overlaps_launches(gpu),
+        prefetch_depth=_prefetch_depth(problem, plan),
     )
+
+
+def _prefetch_depth(problem: Problem, plan: Plan) -> int:
+    """It pays only for few rows. An expert's weights are not known until the routing is."""
+    if problem.experts or plan.block_m > 64 or not plan.tma or problem.weight_dtype == "mxfp4":
+        return 0
+    return int(_PREFETCH_BYTES / plan.block_n / ELEMENT_BYTES[problem.weight_dtype])
 
 
 def _overwrites_operands(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
@@ -156,19 +169,20 @@ def _overwrites_operands(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
     return in_registers and gpu.arch == "sm_90" and triton.__version__.startswith(("3.6", "3.7"))
 
 
-def _windows(operands: Operands, plan: Plan) -> tuple[_Window, _Window, _Window]:
+def _windows(operands: Operands, plan: Plan, halved: str) -> tuple[_Window, _Window, _Window]:
     """TMA moves the weights, and each other matrix whose tiles are aligned boxes."""
     problem, strides = operands.problem, operands.strides
     if not plan.tma:
         return None, None, None
     m, n, k, out_n, batch = operands.sizes
     batches = problem.experts or batch
+    rows, depth = plan.block_m >> (halved == "rows"), plan.block_k >> (halved == "depth")
     a = out = None
     if operands.a_copyable:
-        a = _window((batches, m, k), strides.a, plan.block_m, plan.block_k)
+        a = _window((batches, m, k), strides.a, rows, depth)
     packing = 2 if problem.weight_dtype == "mxfp4" else 1
     b_shape = batches, n, k // packing
-    b = _window(b_shape, strides.b, plan.block_n, plan.block_k // packing)
+    b = _window(b_shape, strides.b, plan.block_n, depth // packing)
     out_bytes = ELEMENT_BYTES[problem.out_dtype]
     piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
     boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
@@ -189,6 +203,12 @@ def _window(shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth:
         "strides": [strides[axis] for axis in axes],
         "block_shape": [(1, lines, depth)[axis] for axis in axes],
     }
+
+
+def _for_multiply(windows: Sequence[_Window], prefetches: bool, tensors: Any) -> tuple[Any, ...]:
+    """`tensors` are `a`, `b`, the result and the extras."""
+    weights = tensors[1] if prefetches else None
+    return *map(_through, windows, tensors), weights, Extras(*tensors[3:])
 
 
 def _through(window: _Window, tensor: torch.Tensor) -> Any:

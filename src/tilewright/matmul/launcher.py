@@ -1,56 +1,54 @@
 """Launches a kernel again and again, without Triton looking at the arguments each time."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 import triton
 
 from tilewright.capture import symbolic
+from tilewright.capture.relaunch import Relauncher
+from tilewright.capture.streams import current_device
 from tilewright.errors import UsageError
 from tilewright.hardware import Gpu, gpu_from_properties
 
 _MAX_REMEMBERED = 4096
-_RUNTIME = triton.knobs.runtime
 
 Work = TypeVar("Work")
 
 
 class Launcher:
-    """A kernel with its grid and its last arguments. Calls must agree in dtypes and alignment."""
+    """A kernel with its grid and its last arguments. Calls must agree in dtypes and alignment.
+
+    `arrange` makes the first arguments from a call's tensors, unless those are the tensors.
+    """
 
     def __init__(
-        self, kernel: Any, gpu: Gpu, programs: int, fixed: tuple[Any, ...], **options: Any
+        self,
+        kernel: Any,
+        gpu: Gpu,
+        programs: int,
+        fixed: tuple[Any, ...],
+        arrange: Callable[[Any], Sequence[Any]] = tuple,
+        **options: Any,
     ) -> None:
-        self._kernel, self._fixed = kernel, fixed
+        self._kernel, self._grid = kernel, (programs, 1, 1)
+        self._arguments = lambda tensors: (*arrange(tensors), *fixed)
         self._options = {**options, "launch_pdl": True} if overlaps_launches(gpu) else options
-        self._grid = programs, 1, 1
         # On AMD, Triton also specialises on the size of each storage, so it must see every call.
         self._reusable = gpu.vendor == "nvidia"
-        self._compiled: Any = None
+        self._again: Relauncher | None = None
 
-    def __call__(self, device: int, *tensors: Any) -> None:
-        compiled = self._compiled
-        if device != torch.cuda.current_device():
+    def __call__(self, device: int, *tensors: torch.Tensor | None) -> None:
+        if self._again is not None and device == current_device():
+            self._again(device, tensors)
+        elif device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, *tensors)
-        elif compiled is None:
-            if symbolic.active() or self._grid[0] > 0:
-                compiled = self._kernel[self._grid](*tensors, *self._fixed, **self._options)
-                self._compiled = compiled if self._reusable else None
-        elif _has_launch_hooks():
-            compiled[self._grid](*tensors, *self._fixed)
-        else:
-            # The call that `compiled[grid]` ends in, without the metadata that only hooks read.
-            stream = triton.runtime.driver.active.get_current_stream(device)
-            handles = stream, compiled.function, compiled.packed_metadata
-            compiled.run(*self._grid, *handles, None, None, None, *tensors, *self._fixed)
-
-
-def _has_launch_hooks() -> bool:
-    """Each is a chain of calls, unless a profiler has put a function in its place."""
-    enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+        elif symbolic.active() or self._grid[0] > 0:
+            compiled = self._kernel[self._grid](*self._arguments(tensors), **self._options)
+            if self._reusable and compiled is not None:
+                self._again = Relauncher(compiled, self._grid, self._arguments)
 
 
 def overlaps_launches(gpu: Gpu) -> bool:

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from tilewright.matmul.kernels.epilogue import finished, store_rows, write_tile
-from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs
+from tilewright.matmul.kernels.halves import product_by_depth, product_by_rows
+from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs, prefetch_weights
 from tilewright.matmul.kernels.product import source_rows, tile_product
 from tilewright.matmul.kernels.schedule import expert_sizes, find_expert, first_tile, grouped_order
 
@@ -29,14 +30,30 @@ def _locate(tile, row_tiles, m, n, split_k, group_m, ragged, V: tl.constexpr):
     return place, split
 
 
+@triton.jit
+def _product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.constexpr):
+    if V.halved == "rows":
+        total = product_by_rows(a, b, place, first_step, steps, V)
+    elif V.halved == "depth":
+        total = product_by_depth(a, b, place, first_step, steps, V)
+    else:
+        total = tile_product(a, b, extras, strides, place, n, k, first_step, steps, V)
+    return total
+
+
 # These vary with m. Triton would compile again whenever one became 1 or a multiple of 16.
 @triton.jit(do_not_specialize=["m", "batches", "split_k", "steps", "group_m"])
 def matmul_kernel(
-    a, b, out, extras, strides, m, n, k, out_n, batches, split_k, steps, group_m, V: tl.constexpr
-):
+    a, b, out, weights, extras, strides, m, n, k, out_n, batches, split_k, steps, group_m,
+    V: tl.constexpr,
+):  # fmt: skip
     """`batches` counts the experts if there are any. A split sums `steps` blocks of k."""
     # If the loop over k might not run, ptxas waits for each tensor-core instruction in turn.
     tl.assume(steps > 0)
+    first = first_tile(V.xcd_swizzle)
+    if weights is not None:
+        own, part = _locate(first, tl.cdiv(m, V.block_m), m, n, split_k, group_m, None, V)
+        prefetch_weights(weights, strides.b, own, n, k, part * steps * V.block_k, V)
     await_inputs(V.overlap_launch)
     if V.expert_lanes > 0:
         expert_rows = expert_sizes(extras.rows_per_expert, batches, m, V.expert_lanes)
@@ -49,18 +66,17 @@ def matmul_kernel(
         row_tiles = tl.cdiv(m, V.block_m)
         tiles = batches * row_tiles * tl.cdiv(n, V.block_n) * split_k
     sizes = m, n, out_n, split_k
-    first = first_tile(V.xcd_swizzle)
 
     if V.persistent:
         # Flattened, the pipeline loads the next tile's operands during this tile's epilogue.
         for tile in tl.range(first, tiles, tl.num_programs(0), flatten=True):
             place, split = _locate(tile, row_tiles, m, n, split_k, group_m, ragged, V)
-            total = tile_product(a, b, extras, strides, place, n, k, split * steps, steps, V)
+            total = _product(a, b, extras, strides, place, n, k, split * steps, steps, V)
             write_tile(total, out, extras, strides, place, sizes, split, V)
         admit_next_kernel(V.overlap_launch)
     elif first < tiles:
         place, split = _locate(first, row_tiles, m, n, split_k, group_m, ragged, V)
-        total = tile_product(a, b, extras, strides, place, n, k, split * steps, steps, V)
+        total = _product(a, b, extras, strides, place, n, k, split * steps, steps, V)
         # Any earlier, and the next kernel's programs would crowd onto the few SMs that have room.
         admit_next_kernel(V.overlap_launch)
         write_tile(total, out, extras, strides, place, sizes, split, V)

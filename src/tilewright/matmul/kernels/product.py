@@ -28,7 +28,7 @@ def _load(pointers, stride_k, live, at, k, EVEN_K: tl.constexpr, MODIFIER: tl.co
 
 
 @triton.jit
-def _copy(descriptor, batch, line, at, RANK: tl.constexpr, K_MAJOR: tl.constexpr):
+def copied_tile(descriptor, batch, line, at, RANK: tl.constexpr, K_MAJOR: tl.constexpr):
     if K_MAJOR:
         outer, inner = line, at
     else:
@@ -79,7 +79,7 @@ def tile_product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.co
         if V.a_descriptor == 0:
             a_tile = _load(a_pointers, strides.a[2], rows < row_end, at, k, V.even_k, "")
         else:
-            a_tile = _copy(a, batch, row, at, V.a_descriptor, V.a_k_major)
+            a_tile = copied_tile(a, batch, row, at, V.a_descriptor, V.a_k_major)
         b_at = (first_step + step) * (V.block_k // PACKING)
         if V.b_descriptor == 0:
             b_tile = _load(
@@ -92,7 +92,7 @@ def tile_product(a, b, extras, strides, place, n, k, first_step, steps, V: tl.co
                 tl.constexpr(V.weight_cache_modifier),
             )
         else:
-            b_tile = _copy(b, weight, column, b_at, V.b_descriptor, V.b_k_major)
+            b_tile = copied_tile(b, weight, column, b_at, V.b_descriptor, V.b_k_major)
         if V.mxfp4:
             scale_at = (first_step + step) * (V.block_k // 32)
             scales = _load(

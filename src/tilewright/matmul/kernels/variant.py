@@ -26,8 +26,10 @@ class Variant(NamedTuple):
     mxfp4: bool
     input_precision: str
     imprecise_products: int  # 0 leaves the whole sum to the tensor cores
+    halved: str  # "rows", "depth" or "": see halves.py
     await_products: bool  # each step's product ends before the next step begins
     overlap_launch: bool
+    prefetch_depth: int  # of the weights, along k
 
 
 class Extras(NamedTuple):

@@ -32,13 +32,16 @@ class Rates:
     l2_bytes_per_sm_cycle: float = 53.4
     load_latency_us: float = 0.915
     step_us: float = 0.0688  # the barriers of one step
-    promotion_us: float = 0.197
+    promotion_us: float = 0.183
+    promoted_values_us: float = 0.036
+    exposed_by_depth: float = 0.34  # of a promotion, if another product runs meanwhile
     decode_cycles_per_weight: float = 0.08
     fill_us: float = 1.9  # from the launch of a program to its first product
     write_cycles_per_value: float = 0.0545
     imbalance_waves: float = 0.0973
     finish_us: float = 2.34
     finish_bytes_per_sm_cycle: float = 5.3
+    split_slowdown: float = 1.07  # what is left unexplained of the time of a split sum
     sharpness: float = 2.25  # how fully the slowest limit of a wave hides the others
 
 
@@ -90,6 +93,8 @@ def estimate(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates = FITTED) -> E
         sums_bytes = 4 * problem.batch * problem.m * problem.n * plan.split_k
         finish_rate = rates.finish_bytes_per_sm_cycle * gpu.sm_count * cycles_per_us
         total_us += rates.finish_us + sums_bytes / finish_rate
+    if plan.split_k > 1:
+        total_us *= rates.split_slowdown
     return Estimate(total_us, max(limits, key=limits.__getitem__), tiles / slots)
 
 
@@ -126,7 +131,10 @@ def _step_us(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates) -> tuple[floa
 
     serial_us = rates.step_us
     if resources.promotes_sums(problem, gpu):
-        serial_us += math_us + rates.promotion_us
+        overlaps = resources.halving(problem, plan, gpu) == "depth"
+        values = plan.block_m * plan.block_n / plan.num_warps / 2048  # 1 for 64 on each thread
+        promotion_us = rates.promotion_us + rates.promoted_values_us * values
+        serial_us += math_us + promotion_us * (rates.exposed_by_depth if overlaps else 1)
     return math_us, shared_us, max(serial_us, rates.load_latency_us / max(0.5, plan.num_stages - 1))
 
 

@@ -64,6 +64,20 @@ def imprecise_products(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     return min(limit, 128 if problem.batch_invariant else plan.block_k)
 
 
+def halving(problem: Problem, plan: Plan, gpu: Gpu) -> str:
+    """Whether a promoted product is made in halves of its "rows" or "depth", if TMA loads `a`."""
+    products, (left, right) = imprecise_products(problem, plan, gpu), sides(problem, plan)
+    is_boxed = plan.tma and problem.k_major and not problem.gather
+    if not (products and is_boxed and uses_warpgroup_mma(problem, plan, gpu)):
+        return ""
+    at_once = plan.num_warps // 4 * WARPGROUP_LINES
+    if left == 2 * at_once and plan.block_k == products and not plan.swap_operands:
+        return "rows"
+    # A loop that is flattened over tiles cannot carry a product that is still under way.
+    can_overlap = left <= at_once and right <= 128 and not plan.persistent
+    return "depth" if can_overlap and plan.block_k == 2 * products else ""
+
+
 def stage_bytes(problem: Problem, plan: Plan) -> float:
     """What a program loads for one block of k."""
     weight_bytes = ELEMENT_BYTES[problem.weight_dtype]
@@ -104,7 +118,8 @@ def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     values = plan.block_m * plan.block_n
     if promotes_sums(problem, gpu):  # a short accumulator for one instruction of each warpgroup
         left, right = sides(problem, plan)
-        values += min(left, plan.num_warps // 4 * WARPGROUP_LINES or left) * right
+        short = min(left, plan.num_warps // 4 * WARPGROUP_LINES or left) * right
+        values += short * (2 if halving(problem, plan, gpu) == "depth" else 1)
     if not problem.aligned:
         values += (plan.block_m + plan.block_n) * plan.block_k
     return values // threads + _ADDRESS_REGISTERS

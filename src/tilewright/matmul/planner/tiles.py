@@ -43,15 +43,15 @@ _WARPGROUP_RAGGED = (
     Tile(128, 256, 128, 8, 4),
     Tile(128, 256, 128, 8, 4, persistent=True),
 )
-# Emptying the short accumulator stalls the tensor cores: take long steps, or share the SM.
+# Emptying the short accumulator stalls the tensor cores: take two sums a step, or share the SM.
 _PROMOTED_FP8 = (
     Tile(16, 64, 256, 4, 5, splittable=True),
     Tile(32, 64, 256, 4, 4, splittable=True),
-    Tile(64, 64, 256, 4, 3, splittable=True),
+    Tile(64, 64, 128, 4, 4),
+    Tile(64, 64, 256, 4, 6),
     Tile(64, 128, 128, 4, 4),
-    Tile(64, 128, 256, 4, 4),
-    Tile(128, 128, 128, 4, 3),
-    Tile(128, 128, 256, 8, 3, persistent=True),
+    Tile(64, 128, 256, 4, 4, splittable=True),
+    Tile(128, 128, 128, 4, 3, splittable=True),
 )
 # Decoding takes more instructions than multiplying, so many warps must be resident.
 _MXFP4 = (
