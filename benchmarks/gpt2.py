@@ -26,6 +26,7 @@ PROMPT = list(range(100, 3300, 100))
 NEW_TOKENS, UNTIMED = 260, 4
 BATCH = 8, 257
 ROUNDS = 5
+LEARNING_RATE = 1e-4  # as in finetune.py. At 1e-3 the loss spikes, and rounding decides how high
 
 
 def seconds(call):
@@ -111,7 +112,8 @@ def decode() -> bool:
 def train() -> bool:
     original = untrained(DTYPE).cuda()
     ours, batch = GPT2(copy.deepcopy(original)), torch.randint(50257, BATCH, device="cuda")
-    fused, torchs = AdamW(ours.parameters()), torch.optim.AdamW(original.parameters(), fused=True)
+    fused = AdamW(ours.parameters(), lr=LEARNING_RATE)
+    torchs = torch.optim.AdamW(original.parameters(), lr=LEARNING_RATE, fused=True)
     losses = {"ours": [], "transformers": []}
 
     def their_step():

@@ -13,12 +13,16 @@ from unittest import mock
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
 from benchmarks.exported.subjects import dot_kernel, overlapped_kernel
 from tests.export import kernels
 from tests.export.stand_in import calls_in
+from tilewright.capture import relaunch
+from tilewright.capture.symbolic import binaries
 from tilewright.export import api, loader
 from tilewright.hardware import find_gpu
 
@@ -52,7 +56,8 @@ def launches(folder):
         return wrapper
 
     args = torch.zeros(16, 32), torch.zeros(1 << 14).long(), torch.zeros(1 << 15).double(), 0.1
-    tw.export(aligned(function), args, target="sm_80,sm_90", path=folder / "export")
+    with mock.patch.multiple(binaries, _with_wait=str, _WAIT="left out, to compare the code"):
+        tw.export(aligned(function), args, target="sm_80,sm_90", path=folder / "export")
     driver, found = CudaDriver(), {}
     triton.runtime.driver.set_active(driver)
     for index, sm in enumerate((80, 90)):
@@ -72,6 +77,26 @@ def launches(folder):
     return found
 
 
+@triton.jit
+def mixed_kernel(tiles, pair, absent, n, BLOCK: tl.constexpr):
+    tl.store(pair[0] + tl.arange(0, BLOCK), tiles.load([n]) + pair[1])
+
+
+def relaunching():
+    """Triton's launcher and a `Relauncher`, on tensors that are new and that are seen again."""
+
+    def arrange(tensors):
+        return TensorDescriptor.from_tensor(tensors[0], [16]), (tensors[1], 2.5), tensors[2], 3, 16
+
+    x, y = torch.zeros(2, 64)
+    compiled, calls = mixed_kernel[(2,)](*arrange((x, y, None))), [(x, y, None), (y, x, None)] * 2
+    again = relaunch.Relauncher(compiled, (2, 1, 1), arrange)
+    with mock.patch.object(relaunch, "raw_stream", lambda device: 0):
+        ours = logged(lambda: [again(0, tensors) for tensors in calls])
+    assert len(again._calls) == 2
+    return logged(lambda: [compiled[2, 1, 1](*arrange(tensors)) for tensors in calls]), ours
+
+
 def tuning(folder):
     with (
         mock.patch.object(api, "local_gpu", lambda: find_gpu("h100")),
@@ -85,4 +110,5 @@ def tuning(folder):
 if __name__ == "__main__":
     ctypes.CDLL("libcuda.so.1")
     loader.Library._device_of = lambda self, devices: torch.device("cpu")
-    print(json.dumps({**launches(Path(sys.argv[1])), "tuning": tuning(Path(sys.argv[1]))}))
+    found = launches(folder := Path(sys.argv[1]))
+    print(json.dumps({**found, "relaunching": relaunching(), "tuning": tuning(folder)}))

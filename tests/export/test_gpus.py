@@ -22,6 +22,9 @@ from tilewright.export.build import RUNTIME
 WEIGHT = torch.arange(4.0)
 
 
+OVERLAPS = [6, 1]  # the launch attribute
+
+
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     return StandIn(tmp_path_factory.mktemp("driver"))
@@ -61,7 +64,12 @@ def test_the_driver_gets_what_it_gets_from_triton(both, sm):
     assert (len(tiles[0]) // 2, tiles[-2]) == {"80": (8, False), "90": (128, True)}[sm]
     if sm == "90":
         assert ours[2]["shared"] > 48 << 10 and len(ours[2]["attributes"]) == 3
-        assert ours[3]["attributes"] == [[6, 1]]
+        assert ours[3]["attributes"] == [OVERLAPS]
+
+
+def test_a_relaunch_gives_the_driver_what_triton_does(both):
+    theirs, ours = map(launches_in, both["relaunching"])
+    assert ours == theirs and ours[:2] == ours[2:] and ours[0] != ours[1]
 
 
 def test_another_gpu_is_an_error(both):
@@ -116,6 +124,7 @@ def test_a_program_gets_the_results_of_python(program, cuda, tmp_path, mode, thr
     assert sum(call["name"] == "add_kernel" for call in used) == 1
     if mode == "graph":
         assert counts["capture"] < counts["graph"] and counts["update"] > 0
+    assert any(call["attributes"] == [OVERLAPS] for call in used) == (mode == "graph")
 
 
 @pytest.mark.any_triton

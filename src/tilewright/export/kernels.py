@@ -111,6 +111,7 @@ def _for_gpu(kernel: Specialization) -> Kernel:
         if needed > limit:
             raise UnsupportedError(f"it needs {needed} {what}, and {gpu.arch} allows {limit}")
     flags = {"kOverlaps": "launch_pdl", "kCooperative": "launch_cooperative_grid"}
+    flags["kAwaitsInputs"] = "awaits_inputs"
     return Kernel(
         metadata["name"],
         binary.code,

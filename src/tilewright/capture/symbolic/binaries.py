@@ -24,9 +24,10 @@ from tilewright.capture.symbolic.signature import gpu_target
 _KEPT = (
     *("name", "shared", "num_warps", "num_ctas", "tensordesc_meta", "tmem_size"),
     *("global_scratch_size", "global_scratch_align", "profile_scratch_size"),
-    *("launch_pdl", "launch_cooperative_grid"),
+    *("launch_pdl", "launch_cooperative_grid", "awaits_inputs"),
 )
 _TF32 = 11
+_WAIT = "griddepcontrol.wait; // for the kernel before"
 _TILE = re.compile(r"tensor<((?:\d+x)+)")
 # A descriptor that is taken apart has a second flag wherever it has this field.
 DESCRIPTOR_FLAGS = 1 + hasattr(TensorDescriptor, "round_f32_to_tf32")
@@ -55,13 +56,23 @@ def largest_tile(ttir: str) -> int:
 
 def compile_binary(kernel: Specialization) -> Binary:
     def build(backend: Any, options: Any) -> bytes:
-        outputs, metadata = lower(kernel.source, backend, options, backend.binary_ext)
+        is_ordinary = not (options.launch_cooperative_grid or getattr(options, "launch_pdl", False))
+        edit = _with_wait if is_ordinary and kernel.gpu.capability >= (9, 0) else str
+        outputs, metadata = lower(kernel.source, backend, options, backend.binary_ext, edit)
         code = outputs[backend.binary_ext]
         assert isinstance(code, bytes)
+        metadata["awaits_inputs"] = _WAIT in str(outputs.get("ptx"))
         return json.dumps({name: metadata.get(name) for name in _KEPT}).encode() + b"\n" + code
 
     metadata, _, code = _cached(kernel, "binary", build).partition(b"\n")
     return Binary(code, json.loads(metadata))
+
+
+def _with_wait(ptx: str) -> str:
+    """A kernel that begins by waiting for the one before it may be set up while that one runs."""
+    if ".nc" in ptx:  # ptxas may move such a load ahead of the wait
+        return ptx
+    return re.sub(r"\.entry [^{]*\{", lambda entry: f"{entry[0]}\n{_WAIT}", ptx)
 
 
 def tensor_map_type(on_device: int, round_to_tf32: bool) -> int:
@@ -75,7 +86,7 @@ def _cached(kernel: Specialization, kind: str, build: Callable[[Any, Any], bytes
         options = backend.parse_options(dict(kernel.options))
         environment = sorted(get_cache_invalidating_env_vars().items())
         settings = backend.target, options, environment, triton.knobs.language.fp32_default
-        tools = backend.hash() if kind == "binary" else None
+        tools = (backend.hash(), _WAIT) if kind == "binary" else None
         name = f"export-{kind}-1/{source_key(kernel.source, (settings, tools))}"
         if (content := cache.read_entry(name)) is None:
             cache.write_entry(name, content := build(backend, options))

@@ -20,6 +20,7 @@ struct Work {
   void* function;
   int64_t sizes[3];  // the grid; or the bytes, and for a fill their value
   char *to, *from;
+  bool in_graph = false;  // of the library's own, where overlapping launches costs the host nothing
 };
 
 namespace device {

@@ -66,7 +66,8 @@ void launch(const Work& work, void** parameters, void* stream) {
   LaunchConfig config{{}, {}, 0, stream, attributes, 0};
   set_dimensions(config, work);
   unsigned& count = config.attribute_count;
-  if (kernel.flags & kOverlaps) attributes[count++] = {kLaunchOverlaps, {1}};
+  if (kernel.flags & kOverlaps || (kernel.flags & kAwaitsInputs && work.in_graph))
+    attributes[count++] = {kLaunchOverlaps, {1}};
   if (kernel.flags & kCooperative) attributes[count++] = {kLaunchCooperative, {1}};
   if (kernel.cluster > 1) {
     attributes[count++] = {kLaunchCluster, {unsigned(kernel.cluster), 1, 1}};

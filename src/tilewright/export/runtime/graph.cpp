@@ -41,7 +41,9 @@ void capture(CachedGraph& cached, Batch& batch, void* stream) {
   device::begin_capture(stream);
   try {
     for (const Batch::Step& step : batch.steps) {
-      device::issue(step.work, batch.parameters_of(step), stream);
+      Work work = step.work;
+      work.in_graph = true;
+      device::issue(work, batch.parameters_of(step), stream);
       cached.nodes.push_back(device::last_node(stream));
     }
   } catch (...) {

@@ -34,7 +34,8 @@ struct Array {
 enum KernelFlags {
   kOverlaps = 1,  // programmatic dependent launch
   kCooperative = 2,
-  kWaits = 4,  // on the CPU: its programs may wait for each other
+  kWaits = 4,         // on the CPU: its programs may wait for each other
+  kAwaitsInputs = 8,  // it begins by waiting for the kernel before it, so it may overlap that one
 };
 
 struct Kernel {
