@@ -1,6 +1,7 @@
 """The GPT-2 example against `transformers`, with seeded random weights of distilgpt2's shapes.
 
-Run it as `python -m benchmarks.gpt2 [decode] [train]`, on a GPU. It exits 1 if a target is missed.
+Run it as `python -m benchmarks.gpt2 [decode] [train] [roofline]`, on a GPU. It exits 1 if a target
+is missed.
 """
 
 import copy
@@ -19,6 +20,7 @@ from finetune import AdamW, train_step
 from model import GPT2, untrained
 from ship import ship
 
+import tilewright as tw
 from benchmarks.fuse import report
 
 DTYPE = torch.bfloat16
@@ -134,8 +136,20 @@ def train() -> bool:
     return report("the losses differ by, %", 100 * drift, "at most", 2)
 
 
+def roofline() -> bool:
+    """Profiles steps of training, and writes roofline.html."""
+    model, batch = GPT2(untrained(DTYPE).cuda()), torch.randint(50257, BATCH, device="cuda")
+    optimizer = AdamW(model.parameters(), lr=LEARNING_RATE)
+    train_step(model, optimizer, batch)
+    with tw.profile("roofline.html") as profile:
+        for _ in range(ROUNDS):
+            train_step(model, optimizer, batch)
+    print(profile)
+    return profile.kernel("adamw_kernel").count == ROUNDS
+
+
 def main() -> int:
-    sections = {section.__name__: section for section in (decode, train)}
+    sections = {section.__name__: section for section in (decode, train, roofline)}
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{torch.cuda.get_device_name()}, {versions}")
     met = [sections[name]() for name in sys.argv[1:] or sections]

@@ -38,6 +38,8 @@ def _kernels_over_m() -> int:
 def host() -> bool:
     kernels = _kernels_over_m()
     dense = partial(tw.matmul, _random(16, 4096), _random(4096, 4096).T)
+    narrow = partial(tw.matmul, _random(16, 8192), _random(512, 8192).T)
+    assert tw.plan(16, 512, 8192).split_k > 1
     weights = _random(128, 1536, 2048).mT, _random(128, 2048, 768).mT
     layer = partial(tw.moe, _random(1, 2048), *weights, logits=_random(1, 128), top_k=8)
     plans = [_plan_us(m, n, k) for m in range(1, 8193, 37) for n, k in LAYERS]
@@ -45,7 +47,7 @@ def host() -> bool:
     for name, value, limit in (
         ("kernels for m from 1 to 8192, four layers", kernels, 12),
         ("dense call, us", host_us(dense), 30),
-        ("dense call with split k, us", host_us(partial(dense, plan={"split_k": 2})), 30),
+        ("dense call with split k, us", host_us(narrow), 30),
         ("MoE call, us", host_us(layer, calls=50), 120),
         ("new plan, median us", statistics.median(plans), 1000),
         ("new plan, 99th percentile us", statistics.quantiles(plans, n=100)[-1], 1000),

@@ -59,7 +59,7 @@ def times(flags: argparse.Namespace) -> Rows:
 
 def overhead(flags: argparse.Namespace) -> Rows:
     tools = ("none", "tilewright", "proton")
-    runs = [{tool: measure(flags, "overhead", tool) for tool in tools} for _ in range(2)]
+    runs = [{tool: measure(flags, "overhead", tool) for tool in tools} for _ in range(4)]
     yield ("us for each launch", *tools), None
     for case in runs[0]["none"]:
         none, ours, proton = (min(run[tool][case] for run in runs) for tool in tools)

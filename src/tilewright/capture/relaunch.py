@@ -33,7 +33,7 @@ class Relauncher:
     def __call__(self, device: int, tensors: Tensors) -> None:
         """`device` must be the current one."""
         compiled = self._compiled
-        if _has_hooks():
+        if has_hooks():
             return compiled[self._grid](*self._arrange(tensors))
         run, stream = compiled.run, raw_stream(device)
         key = stream, *[tensor.data_ptr() for tensor in tensors if tensor is not None]
@@ -50,7 +50,7 @@ class Relauncher:
         return *self._grid, stream, *handles, None, None, None, *self._arrange(tensors)
 
 
-def _has_hooks() -> bool:
+def has_hooks() -> bool:
     """Each is a chain of calls, unless a profiler has put a function in its place."""
     enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))

@@ -13,7 +13,9 @@ from tilewright.matmul import ops
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.operands import FLOATS, Options
 from tilewright.matmul.peaks import disown_kernel
+from tilewright.matmul.planner.constraints import Constraints, in_scope
 from tilewright.matmul.quantized import widened
+from tilewright.matmul.run import run_matmul
 
 _INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
 _ALIGNED_ELEMENTS = 16
@@ -26,6 +28,36 @@ def register_gradients() -> None:
     ops.quantize_op.register_autograd(_refuse_backward)
     ops.top_k_op.register_autograd(_top_k_backward, setup_context=_save_top_k)
     ops.combine_op.register_autograd(_combine_backward, setup_context=_save_combine)
+
+
+def multiply(
+    a: Tensor, b: Tensor, extras: Extras, options: Options, constraints: Constraints | None
+) -> Tensor:
+    """By the cheapest way that serves the caller. None also sets aside the scope's constraints."""
+    is_plain = not ops.needs_dispatcher(a, b, *extras)
+    if not is_plain and ops.is_traced(a, b, *extras):
+        text = (
+            None if constraints is None else "".join([f"({k!r}, {v!r})," for k, v in constraints])
+        )
+        return ops.matmul_op(a, b, *extras, *options, text)
+    fixed = () if constraints is None else in_scope.get() + constraints
+    if is_plain:
+        return run_matmul(a, b, extras, options, fixed)
+    return _RecordedMatmul.apply(a, b, *extras, *options, fixed)
+
+
+class _RecordedMatmul(torch.autograd.Function):
+    """The op and its gradient, at a fraction of the op's cost to the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out = run_matmul(inputs[0], inputs[1], *ops.split_arguments(inputs[2:]), inputs[-1])
+        _save_matmul(ctx, inputs, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _matmul_backward(ctx, grad)
 
 
 def _save_matmul(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -71,7 +103,7 @@ def _unscaled_gradients(
 
     def product(left: Tensor, right: Tensor, extras: Extras) -> Tensor:
         plain = Options(batch_invariant=options.batch_invariant)
-        result = ops.matmul_op(left, right, *extras, *plain, None)
+        result = multiply(left, right, extras, plain, None)
         return owned_rows(result, extras.rows_per_expert)
 
     if extras.scatter is not None:

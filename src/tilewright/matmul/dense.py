@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tilewright.errors import UsageError
-from tilewright.matmul.backward import owned_rows, register_gradients
+from tilewright.matmul.backward import multiply, owned_rows, register_gradients
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.launcher import require_gpu
 from tilewright.matmul.operands import FP8, Options, require_dtype
-from tilewright.matmul.ops import multiply, quantize_op
+from tilewright.matmul.ops import quantize_op
 from tilewright.matmul.planner.constraints import Constraints
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import SCALES

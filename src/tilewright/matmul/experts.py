@@ -10,6 +10,7 @@ from tilewright.capture import symbolic
 from tilewright.errors import UsageError
 from tilewright.hardware import Gpu
 from tilewright.matmul import ops, parallel
+from tilewright.matmul.backward import multiply
 from tilewright.matmul.dense import as_bytes, constraints_of, require_tensor
 from tilewright.matmul.kernels.variant import Extras
 from tilewright.matmul.launcher import Prepared, require_gpu, signature
@@ -131,11 +132,11 @@ def _compose(
     counts, slots, tokens = ops.sort_op(ids, experts)
     with errors_named_for("up"):
         extras = Extras(up.bias, b_scale=up.scale, rows_per_expert=counts, gather=tokens)
-        hidden = ops.multiply(x, up.weights, extras, options, constraints[0])
+        hidden = multiply(x, up.weights, extras, options, constraints[0])
     with errors_named_for("down"):
         extras = Extras(down.bias, b_scale=down.scale, rows_per_expert=counts, scatter=slots)
         linear = Options(batch_invariant=options.batch_invariant)
-        rows = ops.multiply(hidden, down.weights, extras, linear, constraints[1])
+        rows = multiply(hidden, down.weights, extras, linear, constraints[1])
     out = ops.combine_op(rows, ids, weights, experts)
     return out if group is None else parallel.sum_and_share_rows(out, group)
 

@@ -10,6 +10,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright.capture import symbolic
+from tilewright.capture.allocation import Allocator, allocator
 from tilewright.hardware import Gpu
 from tilewright.matmul.kernels.matmul import finish_kernel, matmul_kernel
 from tilewright.matmul.kernels.variant import Extras, Variant
@@ -40,14 +41,13 @@ class Job:
     """A matmul that lacks only its tensors."""
 
     out_shape: tuple[int, ...]
-    out_dtype: torch.dtype
-    multiply: Launcher | None  # None if the result is empty
-    finish: Launcher | None = None
-    partials_shape: tuple[int, ...] = ()
+    new_out: Allocator
+    multiply: Launcher | None = None  # if the result is not empty
+    finish: tuple[Allocator, Launcher] | None = None  # for the partial sums, and to add them
 
 
 def run_job(job: Job, a: torch.Tensor, b: torch.Tensor, extras: Extras) -> torch.Tensor:
-    out = a.new_empty(job.out_shape, dtype=job.out_dtype)
+    out = job.new_out(a)
     launch_job(job, a, b, out, extras)
     return out
 
@@ -61,16 +61,18 @@ def launch_job(
     if job.finish is None:
         job.multiply(device, a, b, out, *extras)
     else:
-        partials = a.new_empty(job.partials_shape, dtype=torch.float32)
+        new_partials, finish = job.finish
+        partials = new_partials(a)
         job.multiply(device, a, b, partials, *extras)
-        job.finish(device, partials, out, *extras)
+        finish(device, partials, out, *extras)
 
 
 def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     problem = operands.problem
     m, n, k, out_n, batch = operands.sizes
+    result = operands.out_shape, allocator(operands.out_shape, operands.out_dtype)
     if not all(may_exceed(size, 0) for size in operands.out_shape):
-        return Job(operands.out_shape, operands.out_dtype, None)
+        return Job(*result)
     halved = halving(problem, plan, gpu) if operands.a_copyable else ""
     windows = _windows(operands, plan, halved)
     programs, steps = _counts(operands, plan, gpu)
@@ -89,7 +91,7 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
     arrange = partial(_for_multiply, windows, variant.prefetch_depth > 0)
     multiply = Launcher(matmul_kernel, gpu, programs, fixed, arrange, **options)
     if not variant.partial:
-        return Job(operands.out_shape, operands.out_dtype, multiply)
+        return Job(*result, multiply)
     rows = batch * m
     finish = Launcher(
         finish_kernel,
@@ -101,8 +103,7 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu) -> Job:
         ),
         lambda tensors: (*tensors[:2], Extras(*tensors[2:])),
     )
-    partials_shape = rows, plan.split_k, n
-    return Job(operands.out_shape, operands.out_dtype, multiply, finish, partials_shape)
+    return Job(*result, multiply, (allocator((rows, plan.split_k, n), torch.float32), finish))
 
 
 def _counts(operands: Operands, plan: Plan, gpu: Gpu) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.capture.allocation import Allocator, allocator
 from tilewright.errors import UsageError
 from tilewright.hardware import Gpu
 from tilewright.matmul import routing
@@ -38,8 +39,9 @@ class Layer:
     up: Job
     down: Job
     combine: Launcher
-    index_sizes: tuple[int, ...]  # of the counts, the sorted slots and the sorted tokens
-    routing_shape: tuple[int, int]
+    new_routing: tuple[Allocator, ...]  # the experts' ids and weights
+    new_order: tuple[Allocator, ...]  # the counts, the sorted slots and the sorted tokens
+    new_out: Allocator
 
 
 def prepare_layer(
@@ -68,8 +70,9 @@ def prepare_layer(
         up_job,
         down_job,
         routing.combine_launcher(gpu, tokens, top_k, experts, down_job.out_shape[1]),
-        (experts, tokens * top_k, tokens * top_k),
-        (tokens, top_k),
+        tuple(allocator((tokens, top_k), dtype) for dtype in (torch.int32, torch.float32)),
+        tuple(allocator(tuple(like.shape), torch.int32) for like in (counts, index, index)),
+        allocator((tokens, down_job.out_shape[1]), x.dtype),
     )
 
 
@@ -81,15 +84,14 @@ def run_layer(
     if layer.choose is None:
         ids, weights = router[0].contiguous(), router[1].contiguous()
     else:
-        ids = x.new_empty(layer.routing_shape, dtype=torch.int32)
-        weights = x.new_empty(layer.routing_shape, dtype=torch.float32)
+        ids, weights = [new(x) for new in layer.new_routing]
         layer.choose(device, router[0], ids, weights)
-    counts, slots, tokens = [x.new_empty(size, dtype=torch.int32) for size in layer.index_sizes]
+    counts, slots, tokens = [new(x) for new in layer.new_order]
     layer.sort(device, ids, counts, slots, tokens)
     hidden = run_job(layer.up, x, up.weights, Extras(up.bias, None, up.scale, None, counts, tokens))
     extras = Extras(down.bias, None, down.scale, None, counts, None, slots)
     rows = run_job(layer.down, hidden, down.weights, extras)
-    out = x.new_empty((layer.routing_shape[0], layer.down.out_shape[1]))
+    out = layer.new_out(x)
     layer.combine(device, rows, ids, weights, out)
     return out
 

@@ -1,4 +1,4 @@
-"""The kernels as torch custom ops, and the choice between an op and a direct call."""
+"""The kernels as torch custom ops."""
 
 import ast
 import functools
@@ -28,13 +28,14 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     return False
 
 
-def multiply(
-    a: Tensor, b: Tensor, extras: Extras, options: Options, constraints: Constraints
-) -> Tensor:
-    if needs_dispatcher(a, b, *extras):
-        text = "".join([f"({name!r}, {value!r})," for name, value in constraints])
-        return matmul_op(a, b, *extras, *options, text)
-    return run_matmul(a, b, extras, options, in_scope.get() + constraints)
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether anything but autograd has to see the call as an op."""
+    return (
+        torch.compiler.is_compiling()
+        or any(type(tensor) not in _PLAIN for tensor in tensors if tensor is not None)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 @torch.library.custom_op("tilewright::matmul", mutates_args=())

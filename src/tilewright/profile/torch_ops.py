@@ -72,7 +72,9 @@ def _traffic_bytes(call: Call) -> int:
     elif (at := _BY_TARGET.get(name)) is not None:
         scores, targets = call.inputs[at - 1 : at + 1]
         read[at - 1] = math.prod(targets.shape) * scores.dtype.itemsize
-        written = min(written, read[at - 1])  # a gradient is zeroed by an op of its own
+        written = min(written, read[at - 1])  # here and below, another op zeroes the gradient
+    elif name == "embedding_dense_backward":
+        written = min(written, read[0])
     elif name.startswith(_SCATTERING) and name.endswith("_"):
         read[0], written = 0, min(written, max(read[1:]))
     return sum(read) + written

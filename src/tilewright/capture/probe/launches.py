@@ -23,6 +23,7 @@ from tilewright.capture.ir_kernel import ttir_of
 from tilewright.capture.launcher import Launcher
 from tilewright.capture.patching import once_imported, replaced
 from tilewright.capture.probe.library import HIDDEN_SITE, TUNING_SITE, SiteMarks, probe
+from tilewright.capture.relaunch import has_hooks
 from tilewright.errors import UnsupportedError
 
 # A launcher takes the grid, the stream, five things of Triton's, and then the kernel's arguments.
@@ -143,6 +144,7 @@ def wrapping(wrap: Callable[[Observed], Run]) -> Iterator[None]:
         stack.enter_context(replaced(launcher_class, _WRAPPER, FirstLaunch()))
         call = _Method(operator.attrgetter(_WRAPPER))
         stack.enter_context(replaced(launcher_class, "__call__", call))
+        stack.enter_context(_describing_only_for_hooks())
         # With no GPU nothing is timed, so an autotuner's candidates are no part of the profile.
         trials = HIDDEN_SITE if virtual else TUNING_SITE
         stack.enter_context(_marking(Autotuner, "_bench", trials))
@@ -166,6 +168,17 @@ class _Method(property):
     def __call__(self, instance: object, *arguments: Any) -> Any:
         """For whoever takes it from the class, to wrap it in turn."""
         return self.__get__(instance)(*arguments)
+
+
+def _describing_only_for_hooks() -> contextlib.AbstractContextManager[None]:
+    """Triton describes each launch for its hooks, even if there are none. That time is saved."""
+    describe = CompiledKernel.launch_metadata
+
+    def launch_metadata(kernel: Any, *arguments: Any) -> Any:
+        has_own = getattr(getattr(kernel.src, "fn", None), "launch_metadata", None)
+        return describe(kernel, *arguments) if has_own or has_hooks() else None
+
+    return replaced(CompiledKernel, "launch_metadata", launch_metadata)
 
 
 def _marking(owner: type, method: str, site: int) -> contextlib.AbstractContextManager[None]:

@@ -1,0 +1,26 @@
+"""Makes new tensors of a known shape in a third of the time that torch's dispatcher takes."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch._C._dynamo import guards
+
+from tilewright.capture import symbolic, virtual_gpu
+from tilewright.capture.streams import current_device
+
+Allocator = Callable[[torch.Tensor], torch.Tensor]
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Allocator:
+    """A function that stands for `like.new_empty(shape, dtype=dtype)`."""
+    if symbolic.active() or not virtual_gpu.real_gpu_in_use():
+        return lambda like: like.new_empty(shape, dtype=dtype)
+    strides = tuple(math.prod(max(n, 1) for n in shape[at + 1 :]) for at in range(len(shape)))
+
+    def new(like: torch.Tensor) -> torch.Tensor:
+        if torch._C._len_torch_dispatch_stack() or like.get_device() != current_device():
+            return like.new_empty(shape, dtype=dtype)
+        return guards._empty_strided_cuda(shape, strides, dtype)
+
+    return new
