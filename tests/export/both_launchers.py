@@ -89,11 +89,11 @@ def relaunching():
         return TensorDescriptor.from_tensor(tensors[0], [16]), (tensors[1], 2.5), tensors[2], 3, 16
 
     x, y = torch.zeros(2, 64)
-    compiled, calls = mixed_kernel[(2,)](*arrange((x, y, None))), [(x, y, None), (y, x, None)] * 2
+    compiled, calls = mixed_kernel[(2,)](*arrange((x, y, None))), [(x, y, None), (y, x, None)] * 3
     again = relaunch.Relauncher(compiled, (2, 1, 1), arrange)
     with mock.patch.object(relaunch, "raw_stream", lambda device: 0):
         ours = logged(lambda: [again(0, tensors) for tensors in calls])
-    assert len(again._calls) == 2
+    assert len(relaunch._calls) == 2 and all(relaunch._calls.values())
     return logged(lambda: [compiled[2, 1, 1](*arrange(tensors)) for tensors in calls]), ours
 
 

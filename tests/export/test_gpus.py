@@ -69,7 +69,7 @@ def test_the_driver_gets_what_it_gets_from_triton(both, sm):
 
 def test_a_relaunch_gives_the_driver_what_triton_does(both):
     theirs, ours = map(launches_in, both["relaunching"])
-    assert ours == theirs and ours[:2] == ours[2:] and ours[0] != ours[1]
+    assert ours == theirs and ours[:2] == ours[4:] and ours[0] != ours[1]
 
 
 def test_another_gpu_is_an_error(both):

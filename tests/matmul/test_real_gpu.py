@@ -1,5 +1,6 @@
 """What only a real GPU can show: its own rounding, races within a program, and full sizes."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -101,6 +102,15 @@ def test_overlapped_launches_wait_for_their_inputs():
             x = tw.matmul(x, shift, plan={"split_k": split_k})
     graph.replay()
     assert torch.equal(x, start.roll(300, 1))
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_repeated_calls_follow_their_addresses_and_contents(split_k):
+    rows, weights, biases = randn(2, 16, 512), randn(2, 256, 512).mT, randn(2, 256)
+    for _ in range(4):  # the third of each is made from memory
+        for a, b, bias in itertools.product(rows.normal_(), weights, biases):
+            result = tw.matmul(a, b, bias=bias, plan={"split_k": split_k})
+            assert_close(result, a.double() @ b.double() + bias)
 
 
 def test_inductor_compiles_around_the_ops():

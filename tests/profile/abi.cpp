@@ -36,6 +36,7 @@ AT(offsetof(GraphChange, original_node), CUpti_GraphData, originalNode, 8);
 AT(offsetof(ResourceChange, change), CUpti_ResourceData, resourceDescriptor, 8);
 
 SAME(kSuccess, CUPTI_SUCCESS);
+SAME(kBuffersAreZeroed, CUPTI_ACTIVITY_ATTR_ZEROED_OUT_ACTIVITY_BUFFER);
 SAME(kAlreadySubscribed, CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED);
 SAME(kDriver, CUPTI_CB_DOMAIN_DRIVER_API);
 SAME(kRuntime, CUPTI_CB_DOMAIN_RUNTIME_API);

@@ -103,6 +103,7 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
                                            CUpti_BuffersCallbackCompleteFunc complete) {
   return request_buffer = request, complete_buffer = complete, CUPTI_SUCCESS;
 }
+CUptiResult cuptiActivitySetAttribute(CUpti_ActivityAttribute, size_t*, void*) { return {}; }
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
   return kinds.insert(kind), CUPTI_SUCCESS;
 }

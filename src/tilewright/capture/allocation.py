@@ -1,4 +1,4 @@
-"""Makes new tensors of a known shape in a third of the time that torch's dispatcher takes."""
+"""Makes new tensors of a known shape without the cost of torch's dispatcher."""
 
 import math
 from collections.abc import Callable
@@ -21,6 +21,6 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Allocator:
     def new(like: torch.Tensor) -> torch.Tensor:
         if torch._C._len_torch_dispatch_stack() or like.get_device() != current_device():
             return like.new_empty(shape, dtype=dtype)
-        return guards._empty_strided_cuda(shape, strides, dtype)
+        return guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
     return new

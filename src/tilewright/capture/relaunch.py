@@ -1,6 +1,7 @@
 """Launches a kernel that is already compiled, at the least cost to the host."""
 
 import copy
+import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,10 +12,13 @@ from triton.backends.nvidia import driver
 
 from tilewright.capture.streams import raw_stream
 
-_MAX_REMEMBERED = 256
+_MAX_REMEMBERED = 1 << 14
 _RUNTIME = triton.knobs.runtime
 
 Tensors = Sequence[torch.Tensor | None]
+
+# None for a call that has come only once: preparing one to keep takes as long as several launches.
+_calls: dict[Hashable, Callable[[], None] | None] = {}
 
 
 class Relauncher:
@@ -28,7 +32,6 @@ class Relauncher:
         self, compiled: Any, grid: tuple[int, int, int], arrange: Callable[[Tensors], Sequence[Any]]
     ) -> None:
         self._compiled, self._grid, self._arrange = compiled, grid, arrange
-        self._calls: dict[Hashable, tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def __call__(self, device: int, tensors: Tensors) -> None:
         """`device` must be the current one."""
@@ -36,14 +39,15 @@ class Relauncher:
         if has_hooks():
             return compiled[self._grid](*self._arrange(tensors))
         run, stream = compiled.run, raw_stream(device)
-        key = stream, *[tensor.data_ptr() for tensor in tensors if tensor is not None]
-        if not _is_plain(run):
-            return run(*self._arguments(stream, tensors))
-        if (call := self._calls.get(key)) is None:
-            if len(self._calls) >= _MAX_REMEMBERED:
-                self._calls.clear()
-            call = self._calls[key] = _native_call(compiled, self._arguments(stream, tensors))
-        return call[0](*call[1])
+        if _is_plain(run):
+            key = self, stream, *[tensor.data_ptr() for tensor in tensors if tensor is not None]
+            if call := _calls.get(key):
+                return call()
+            if len(_calls) >= _MAX_REMEMBERED:
+                _calls.clear()
+            recurs = key in _calls
+            _calls[key] = _native_call(run, self._arguments(stream, tensors)) if recurs else None
+        return run(*self._arguments(stream, tensors))
 
     def _arguments(self, stream: int, tensors: Tensors) -> tuple[Any, ...]:
         handles = self._compiled.function, self._compiled.packed_metadata
@@ -66,9 +70,9 @@ def _is_plain(run: Any) -> bool:
     )
 
 
-def _native_call(compiled: Any, arguments: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-    """The C function that the launcher would call, and its arguments. They hold no tensor."""
-    spy, passed = copy.copy(compiled.run), list[Any]()
+def _native_call(launcher: Any, arguments: Sequence[Any]) -> Callable[[], None]:
+    """The call of a C function that the launcher would end in. It holds no tensor."""
+    spy, passed = copy.copy(launcher), list[Any]()
     function = spy.launch
 
     def note(*given: Any) -> None:
@@ -84,7 +88,7 @@ def _native_call(compiled: Any, arguments: Sequence[Any]) -> tuple[Any, tuple[An
     else:
         spy.launch = note
     spy(*arguments)
-    return function, _with_addresses(passed)
+    return functools.partial(function, *_with_addresses(passed))
 
 
 def _with_addresses(value: Any) -> Any:

@@ -36,10 +36,8 @@ def multiply(
     """By the cheapest way that serves the caller. None also sets aside the scope's constraints."""
     is_plain = not ops.needs_dispatcher(a, b, *extras)
     if not is_plain and ops.is_traced(a, b, *extras):
-        text = (
-            None if constraints is None else "".join([f"({k!r}, {v!r})," for k, v in constraints])
-        )
-        return ops.matmul_op(a, b, *extras, *options, text)
+        text = "".join([f"({name!r}, {value!r})," for name, value in constraints or ()])
+        return ops.matmul_op(a, b, *extras, *options, None if constraints is None else text)
     fixed = () if constraints is None else in_scope.get() + constraints
     if is_plain:
         return run_matmul(a, b, extras, options, fixed)

@@ -137,7 +137,7 @@ void add_record(const uint8_t* record) {
 
 void give_buffer(uint8_t** buffer, size_t* size, size_t* max_records) {
   *buffer = tracker.spare_buffer.exchange(nullptr);
-  if (!*buffer) *buffer = static_cast<uint8_t*>(std::aligned_alloc(8, kBufferBytes));
+  if (!*buffer) *buffer = static_cast<uint8_t*>(std::calloc(kBufferBytes, 1));
   *size = *buffer ? kBufferBytes : 0;
   *max_records = 0;
 }
@@ -146,10 +146,17 @@ void take_buffer(void* context, uint32_t stream, uint8_t* buffer, size_t, size_t
   uint8_t* record = nullptr;
   while (cupti::ActivityGetNextRecord(buffer, valid, &record) == cupti::kSuccess)
     add_record(record);
+  std::memset(buffer, 0, valid);
   std::free(tracker.spare_buffer.exchange(buffer));
   size_t dropped = 0;
   cupti::ActivityGetNumDroppedRecords(context, stream, &dropped);
   tracker.lost += dropped;
+}
+
+// Or CUPTI zeroes each buffer whole, on the thread that launches.
+void promise_zeroed_buffers(uint8_t promised) {
+  size_t size = sizeof promised;
+  cupti::ActivitySetAttribute(cupti::kBuffersAreZeroed, &size, &promised);
 }
 
 // torch.profiler leaves behind a clock that counts the processor's cycles.
@@ -169,6 +176,7 @@ bool submits_work(std::string_view name) {
 TW_EXPORT void tw_stop_timing() {
   for (int kind : kKinds) cupti::ActivityDisable(kind);
   cupti::ActivityFlushAll(cupti::kFlushForced);
+  promise_zeroed_buffers(false);
   cupti::Unsubscribe(tracker.subscriber);
   std::lock_guard lock(tracker.mutex);
   std::deque<Submission>().swap(tracker.submissions);
@@ -192,6 +200,7 @@ TW_EXPORT int tw_start_timing(void* library) {
   }
   for (int event : {cupti::kNodeCreated, cupti::kNodeCloned})
     cupti::EnableCallback(1, tracker.subscriber, cupti::kResource, event);
+  promise_zeroed_buffers(true);
   int error = cupti::ActivityRegisterTimestampCallback(now_ns);
   if (!error) error = cupti::ActivityRegisterCallbacks(give_buffer, take_buffer);
   for (int kind : kKinds)

@@ -12,7 +12,7 @@ enum Domain { kDriver = 1, kRuntime = 2, kResource = 3 };
 enum Kind { kMemcpy = 1, kMemset = 2, kConcurrentKernel = 10, kPeerMemcpy = 22 };
 enum Resource { kNodeCreated = 13, kNodeCloned = 20 };
 enum Copy { kHostToDevice = 1, kDeviceToHost = 2, kDeviceToDevice = 8, kPeerToPeer = 10 };
-constexpr int kEnter = 0, kFlushForced = 1;
+constexpr int kEnter = 0, kFlushForced = 1, kBuffersAreZeroed = 5;
 constexpr uint32_t kMaxCallbackId = 2048;
 
 struct ApiCall {
@@ -53,6 +53,7 @@ using Complete = void (*)(void* context, uint32_t stream, uint8_t* buffer, size_
   X(GetGraphNodeId, void*, uint64_t*)                       \
   X(ActivityRegisterCallbacks, Request, Complete)           \
   X(ActivityRegisterTimestampCallback, uint64_t (*)())      \
+  X(ActivitySetAttribute, int, size_t*, void*)              \
   X(ActivityEnable, int)                                    \
   X(ActivityDisable, int)                                   \
   X(ActivityGetNextRecord, uint8_t*, size_t, uint8_t**)     \
