@@ -59,6 +59,8 @@ def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
     form, first, *grid = (_word(code, row, at, I32) for at in range(HEADER_WORDS))
     place = [*_coordinates(code, code.value("arith.subi", [program, first]), grid), *grid]
 
+    # All are tested first, so that a program's trace ends with the last op of its body.
+    is_chosen = [code.compare("eq", form, code.integer(at, I32)) for at in range(len(forms))]
     functions: list[Op] = []
     for number, (body, hints) in enumerate(forms):
         functions += (_given_its_place(f, number) for f in body.module.functions.values())
@@ -66,8 +68,7 @@ def splice(forms: Sequence[Form], searched_rows: int = 0) -> Module:
         then = Builder()
         then.op("tt.call", [form, *row, *place], (), {"callee": "@" + _renamed(number, "")})
         then.op("scf.yield")
-        chosen = code.compare("eq", form, code.integer(number, I32))
-        code.op("scf.if", [chosen], regions=[then.region(), ()])
+        code.op("scf.if", [is_chosen[number]], regions=[then.region(), ()])
     code.op("tt.return")
 
     symbol = re.sub(r"\W", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
