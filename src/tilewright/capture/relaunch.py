@@ -39,7 +39,7 @@ class Relauncher:
         if has_hooks():
             return compiled[self._grid](*self._arrange(tensors))
         run, stream = compiled.run, raw_stream(device)
-        if _is_plain(run):
+        if only_passes_on(run) and not _launchers_are_wrapped():
             key = self, stream, *[tensor.data_ptr() for tensor in tensors if tensor is not None]
             if call := _calls.get(key):
                 return call()
@@ -60,14 +60,17 @@ def has_hooks() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-def _is_plain(run: Any) -> bool:
-    """Whether it is Triton's own launcher, unwrapped, and allocates nothing."""
+def only_passes_on(launcher: Any) -> bool:
+    """Whether it is Triton's own launcher, and allocates nothing for its call of C."""
     return (
-        type(run) is driver.CudaLauncher
-        and getattr(driver.CudaLauncher.__call__, "__globals__", None) is driver.__dict__
-        and not (run.global_scratch_size or run.profile_scratch_size)
-        and not getattr(run, "gsan_enabled", False)
+        type(launcher) is driver.CudaLauncher
+        and not (launcher.global_scratch_size or launcher.profile_scratch_size)
+        and not getattr(launcher, "gsan_enabled", False)
     )
+
+
+def _launchers_are_wrapped() -> bool:
+    return getattr(driver.CudaLauncher.__call__, "__globals__", None) is not driver.__dict__
 
 
 def _native_call(launcher: Any, arguments: Sequence[Any]) -> Callable[[], None]:

@@ -23,7 +23,7 @@ from tilewright.capture.ir_kernel import ttir_of
 from tilewright.capture.launcher import Launcher
 from tilewright.capture.patching import once_imported, replaced
 from tilewright.capture.probe.library import HIDDEN_SITE, TUNING_SITE, SiteMarks, probe
-from tilewright.capture.relaunch import has_hooks
+from tilewright.capture.relaunch import has_hooks, only_passes_on
 from tilewright.errors import UnsupportedError
 
 # A launcher takes the grid, the stream, five things of Triton's, and then the kernel's arguments.
@@ -78,8 +78,7 @@ class Observed:
         the time that observing a launch takes.
         """
         launcher: Any = getattr(self.launch, "__self__", None)
-        extras = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
-        if type(launcher) is not CudaLauncher or any(getattr(launcher, e, 0) for e in extras):
+        if not only_passes_on(launcher):
             return lambda arguments: self.launch(*arguments)
         given, passed, spy = tuple(object() for _ in range(count)), list[Any](), copy.copy(launcher)
         spy.launch = lambda *arguments: passed.extend(arguments)
