@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tilewright.check.outputs import writing
 from tilewright.errors import UsageError
 from tilewright.formats import DamagedError, require_version
 
@@ -63,7 +64,7 @@ def _require_known(path: Path, header: dict[str, Any]) -> None:
 
 def write(path: Path, content: bytes) -> None:
     """A failure leaves what was there before."""
-    try:
+    with writing(path):
         if path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
             path.write_bytes(content)
             return
@@ -74,5 +75,3 @@ def write(path: Path, content: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None

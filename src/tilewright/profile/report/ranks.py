@@ -1,14 +1,14 @@
 """The profiles of a distributed job: one for each rank, and all of them as one."""
 
 import collections
-import contextlib
 import os
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilewright.check.outputs import writing
 from tilewright.errors import UsageError
 from tilewright.profile.report import files, stored
 from tilewright.profile.report import wording as say
@@ -43,7 +43,7 @@ class Job:
 
     def forget_earlier_run(self, outputs: Sequence[files.Output]) -> None:
         if stored_path := _stored_path(outputs):
-            with _writing(own := for_rank(stored_path, self.rank)):
+            with writing(own := for_rank(stored_path, self.rank)):
                 own.unlink(missing_ok=True)
 
     def publish(self, profile: Profile, outputs: Sequence[files.Output]) -> Profile | None:
@@ -62,7 +62,7 @@ class Job:
         from filelock import FileLock  # `tilewright doctor` must start without any library
 
         lock = stored_path.with_name(f".{stored_path.name}.lock")
-        with _writing(lock):
+        with writing(lock):
             lock.parent.mkdir(parents=True, exist_ok=True)
             held = FileLock(lock).acquire()
         with held:
@@ -76,14 +76,6 @@ class Job:
         merged = merge(parts)
         files.write_all(merged, [output for output in outputs if output.kind != "perfetto"])
         return merged
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _stored_path(outputs: Sequence[files.Output]) -> Path | None:
