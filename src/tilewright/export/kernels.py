@@ -110,8 +110,11 @@ def _for_gpu(kernel: Specialization) -> Kernel:
     ):
         if needed > limit:
             raise UnsupportedError(f"it needs {needed} {what}, and {gpu.arch} allows {limit}")
-    flags = {"kOverlaps": "launch_pdl", "kCooperative": "launch_cooperative_grid"}
-    flags["kAwaitsInputs"] = "awaits_inputs"
+    flags = {
+        "kOverlaps": "launch_pdl",
+        "kCooperative": "launch_cooperative_grid",
+        "kAwaitsInputs": "awaits_inputs",
+    }
     return Kernel(
         metadata["name"],
         binary.code,
