@@ -70,6 +70,7 @@ def test_library_functions(request):
     # Releases of the GPU's library differ in `erf`, and then it is left to torch.
     left_out = set(re.findall(r"(\w+)\.default", fused.explain().partition("left to torch")[2]))
     assert left_out <= ({"erf", "gelu"} if exact else set())
+    assert left_out or fused.launches == 1
 
 
 def test_torchs_own_foreach_adamw_is_one_body(compiled):

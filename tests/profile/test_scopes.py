@@ -190,7 +190,8 @@ def test_a_metric_inside_a_fused_function_sees_what_came_before_it():
     with tw.profile() as p:
         step()
     assert metric(p, "out", "s").values == [[2] * 4]
-    assert [(row.count, row.flops) for row in p.kernels if row.flops] == [(1, 4)]
+    launched = [row for row in p.kernels if not row.op and row.name != "Memcpy HtoD"]  # its tables
+    assert [(row.count, row.flops) for row in launched] == [(1, 4)]
 
 
 def test_an_autotuners_trials_stay_out_of_its_kernels_row():
