@@ -17,7 +17,7 @@ from benchmarks.profiler.explanations import resources_in_cubin
 from tests.profile import kernels
 from tests.profile.stand_in import HEADERS
 from tilewright.hardware import find_gpu
-from tilewright.profile.diagnose.occupancy import programs_per_sm
+from tilewright.occupancy import programs_per_sm
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

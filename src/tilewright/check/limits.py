@@ -11,10 +11,10 @@ from tilewright.compat.triton.kernels import refused_by_target
 from tilewright.findings.finding import Finding
 from tilewright.hardware import Gpu
 from tilewright.launch import Argument, Descriptor, Kernel, Launch, Pointer
+from tilewright.occupancy import programs_per_sm
 
 _MAX_CLUSTER = 16
 _MAX_THREAD_REGISTERS = {"nvidia": 255, "amd": 512}
-_REGISTER_FILES = 4  # of an SM; a warp's registers lie in one of them
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,14 +36,7 @@ def resident(kernel: Kernel, gpu: Gpu, wanted: int) -> int:
 
 
 def _resident(kernel: Kernel, gpu: Gpu, warps: int, registers: int, shared_bytes: int) -> int:
-    file_warps = gpu.registers_per_sm // _REGISTER_FILES // fit.warp_registers(registers, gpu)
-    reserved_bytes = gpu.shared_bytes_per_sm - gpu.shared_bytes_per_block
-    per_sm = min(
-        gpu.max_blocks_per_sm,
-        gpu.max_threads_per_sm // (warps * gpu.warp_size),
-        file_warps * _REGISTER_FILES // warps,
-        gpu.shared_bytes_per_sm // max(-(-shared_bytes // 128) * 128 + reserved_bytes, 1),
-    )
+    per_sm, _ = programs_per_sm(gpu, warps, registers, shared_bytes)
     return max(gpu.sm_count * max(per_sm, 1) // kernel.attributes.num_ctas, 1)
 
 

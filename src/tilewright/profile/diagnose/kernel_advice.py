@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright import occupancy
 from tilewright.findings.render import plural
 from tilewright.ir.location import Frame
-from tilewright.profile.diagnose import occupancy
 from tilewright.profile.diagnose.accesses import Pattern
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.step import Timing

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tilewright import occupancy
 from tilewright.compat.probe.library import WAIT_SITE
 from tilewright.compat.triton.binary.facts import Binary
 from tilewright.compat.triton.binary.pool import binary_of, expecting
@@ -17,7 +18,7 @@ from tilewright.profile.count.counter import Counter, derive
 from tilewright.profile.count.flops import Flops
 from tilewright.profile.count.graph import UncountableError, reason_for
 from tilewright.profile.count.tally import AtOp
-from tilewright.profile.diagnose import occupancy, replay
+from tilewright.profile.diagnose import replay
 from tilewright.profile.diagnose.accesses import Pattern, patterns
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.waves import Model

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright.hardware import Gpu
+from tilewright.occupancy import SCHEDULERS
 from tilewright.profile.diagnose import costs
 from tilewright.profile.diagnose.accesses import LINE_BYTES, Pattern
-from tilewright.profile.diagnose.occupancy import SCHEDULERS
 
 _L1_BYTES = 128 << 10  # what stays in an SM's cache, beside its shared memory
 _LEAST_COPY_BYTES = 4  # a narrower load cannot be copied to shared memory ahead of its use

@@ -1,5 +1,4 @@
 // Finds the user's line and the nn.Module that a thread is in, and where a backward op comes from.
-// It declares the little that it needs of Python, so it is built without Python's headers.
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
@@ -12,47 +11,12 @@
 #include <unordered_map>
 
 #include "probe.h"
-
-extern "C" {
-struct _object;
-void* PyGILState_GetThisThreadState();
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-int PyGC_Disable();
-int PyGC_Enable();
-void PyErr_Fetch(_object**, _object**, _object**);
-void PyErr_Restore(_object*, _object*, _object*);
-_object* PyEval_GetFrame();
-_object* PyFrame_GetBack(_object*);
-_object* PyFrame_GetCode(_object*);
-_object* PyFrame_GetLocals(_object*);
-int PyFrame_GetLasti(_object*);
-_object* PyMapping_GetItemString(_object*, const char*);
-_object* PyObject_CallFunctionObjArgs(_object*, ...);
-long PyLong_AsLong(_object*);
-int PyErr_ExceptionMatches(_object*);
-void PyErr_SetInterrupt();
-void PyErr_Clear();
-extern _object* PyExc_KeyboardInterrupt;
-struct PyMethodDef {
-  const char* name;
-  _object* (*function)(_object*, _object*);
-  int flags;
-  const char* doc;
-};
-_object* PyCFunction_NewEx(PyMethodDef*, _object*, _object*);
-extern _object _Py_NoneStruct;
-void Py_IncRef(_object*);
-void Py_DecRef(_object*);
-}
+#include "python_api.h"
 
 namespace tw {
 namespace {
 
-struct Release {
-  void operator()(_object* object) const { Py_DecRef(object); }
-};
-using Object = std::unique_ptr<_object, Release>;
+using python::Object;
 
 // As in places.py.
 enum Role { kLibrary, kUser, kModuleCall, kBackwardCall };
@@ -135,16 +99,8 @@ Place locate(const Node* node) {
   Place place;
   // A thread of autograd's must not wait for the GIL unless it is running Python anyway.
   const bool in_python = !node || node->is_python || c10::GradMode::is_enabled();
-  if (in_python && PyGILState_GetThisThreadState()) {
-    const int state = PyGILState_Ensure();
-    const bool collects = PyGC_Disable();  // it would run any finalizer in the middle of an op
-    _object *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    place = on_stack(PyEval_GetFrame());
-    PyErr_Restore(type, value, traceback);
-    if (collects) PyGC_Enable();
-    PyGILState_Release(state);
-  }
+  if (in_python && PyGILState_GetThisThreadState())
+    place = python::inspecting([] { return on_stack(PyEval_GetFrame()); });
   return inside(node, place);
 }
 

@@ -14,6 +14,7 @@ from tilewright.compat.triton.binary.pool import binary_of
 from tilewright.compat.triton.binary.ptx import assembles
 from tilewright.hardware import Gpu
 from tilewright.launch import Kernel
+from tilewright.occupancy import warp_registers
 
 # What Triton raises for a kernel that does not fit. An autotuner passes over such a config.
 REFUSALS = (OutOfResources, PTXASError)
@@ -77,12 +78,6 @@ def obstacle(kernel: Kernel, gpu: Gpu, effort: Effort) -> Obstacle | None:
             functools.partial(OutOfResources, binary.warps, most_warps, "warps"),
         )
     return _too_many_threads(binary.warps, kernel, gpu)
-
-
-def warp_registers(thread_registers: int, gpu: Gpu) -> int:
-    """An SM hands out registers to a warp in units of 8 a thread, or 24 on RDNA 3."""
-    unit = 24 if gpu.arch.startswith("gfx11") else 8
-    return -(-thread_registers // unit) * unit * gpu.warp_size
 
 
 def _too_many_threads(warps: int, kernel: Kernel, gpu: Gpu) -> Obstacle | None:

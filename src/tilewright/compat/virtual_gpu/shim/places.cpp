@@ -1,35 +1,14 @@
 // Numbers the lines of the user's Python from which ops, waits, allocations and frees come.
-// It declares the little that it needs of Python, so it is built without Python's headers.
 #include <deque>
 #include <unordered_map>
 
+#include "python_api.h"
 #include "shim.h"
-
-extern "C" {
-void* PyGILState_GetThisThreadState();
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-int PyGC_Disable();
-int PyGC_Enable();
-void PyErr_Fetch(_object**, _object**, _object**);
-void PyErr_Restore(_object*, _object*, _object*);
-_object* PyEval_GetFrame();
-_object* PyFrame_GetBack(_object*);
-_object* PyFrame_GetCode(_object*);
-_object* PyFrame_GetGlobals(_object*);
-int PyFrame_GetLasti(_object*);
-int PyFrame_GetLineNumber(_object*);
-_object* PyDict_GetItemString(_object*, const char*);
-_object* PyObject_GetAttrString(_object*, const char*);
-const char* PyUnicode_AsUTF8(_object*);
-void Py_IncRef(_object*);
-void Py_DecRef(_object*);
-}
 
 namespace tw {
 namespace {
 
-using Object = std::unique_ptr<_object, decltype([](_object* object) { Py_DecRef(object); })>;
+using python::Object;
 
 struct Code {
   bool is_library;
@@ -42,12 +21,9 @@ auto& lines = *new std::deque<std::pair<_object*, int>>(1);
 
 // As in callers.py.
 bool is_library(_object* frame, _object* code) {
-  _object *type, *value, *traceback;
-  PyErr_Fetch(&type, &value, &traceback);  // a tensor may be freed while an exception is raised
   _object* module = PyDict_GetItemString(Object(PyFrame_GetGlobals(frame)).get(), "__name__");
   const Object file(PyObject_GetAttrString(code, "co_filename"));
   const char* text = PyUnicode_AsUTF8(module ? module : file.get());
-  PyErr_Restore(type, value, traceback);
   const std::string_view name = text ? text : "", package = name.substr(0, name.find('.'));
   if (!module) return name.starts_with('<') || name.find("/torch/") != name.npos;
   return package == "torch" || package == "triton" || package == "tilewright" ||
@@ -78,12 +54,7 @@ int32_t place_of_caller() {
 
 int32_t current_place() {
   if (!observer.load() || is_hidden || !PyGILState_GetThisThreadState()) return 0;
-  const int state = PyGILState_Ensure();
-  const bool collects = PyGC_Disable();  // it would run any finalizer in the middle of an op
-  const int32_t place = place_of_caller();
-  if (collects) PyGC_Enable();
-  PyGILState_Release(state);
-  return place;
+  return python::inspecting(place_of_caller);
 }
 
 TW_EXPORT int32_t tw_current_place() { return current_place(); }

@@ -1,6 +1,5 @@
-"""How many programs of a compiled kernel an NVIDIA SM holds at once, and what keeps it to that."""
+"""How many programs of a compiled kernel an SM holds at once, and what keeps it to that."""
 
-from tilewright.compat.triton.binary.fit import warp_registers
 from tilewright.hardware import Gpu
 
 SCHEDULERS = 4  # of an SM. Each has a quarter of its registers, and a warp stays with one
@@ -19,6 +18,12 @@ def programs_per_sm(gpu: Gpu, warps: int, registers: int, shared_bytes: int) -> 
     }
     limiter = min(limits, key=limits.__getitem__)
     return limits[limiter], limiter
+
+
+def warp_registers(thread_registers: int, gpu: Gpu) -> int:
+    """An SM hands out registers to a warp in units of 8 a thread, or 24 on RDNA 3."""
+    unit = 24 if gpu.arch.startswith("gfx11") else 8
+    return -(-thread_registers // unit) * unit * gpu.warp_size
 
 
 def most_warps(gpu: Gpu) -> int:
