@@ -98,7 +98,7 @@ setup(
                 f"src/tilewright/compat/fast/{name}.cpp"
                 for name in ("layouts", "snapshots", "arguments")
             ],
-            depends=["src/tilewright/compat/fast/tensors.h"],
+            depends=[f"src/tilewright/compat/fast/{name}.h" for name in ("python", "tensors")],
         ),
         Extension(
             "tilewright.compat.fast.libinterposition",

@@ -1,8 +1,9 @@
 """`tw.fuse` keeps a function's meaning, and fuses what it can."""
 
-import operator
 import random
 import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +23,8 @@ from tests.fuse.kernels import (
     square_product,
     through_table,
 )
-from tilewright.compat.triton.specialization import recognize, specialize
-from tilewright.fuse import schedule
+from tilewright.capture import deferral
+from tilewright.fuse import schedule, window
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -361,27 +362,83 @@ def echo(out, x, number, flag, maybe=None, shift=3, SCALE: tl.constexpr = 2):
     tl.store(out + tl.arange(0, 4), value)
 
 
+class Outcomes(window.Window):
+    """Notes what each launch is recorded as, and runs none."""
+
+    def flush(self, reason):
+        self.discard()
+
+    def record(self, launch):
+        with deferral.deferring(self, interposed=False):
+            launch()
+            pending = self._pending
+            return pending.entries, pending.marks, pending.words, pending.extents, pending.writes
+
+
 @pytest.mark.any_triton
-def test_a_call_is_recognised_only_where_triton_would_choose_the_same_kernel():
-    rng, device = random.Random(0), torch.cuda.current_device()
+def test_a_shortcut_records_what_tritons_binder_would(monkeypatch):
+    rng, slow = random.Random(0), mock.Mock(wraps=deferral.specialize)
+    monkeypatch.setattr(deferral, "specialize", slow)
+    monkeypatch.setattr(window.Window, "_start_the_gpu", lambda self: None)
     xs = [torch.zeros(9, dtype=d, device="cuda") for d in (torch.float32, torch.int8)]
     choices = {
-        "x": [*xs, xs[0][1:], xs[0][4:], xs[0][:0], torch.nn.Parameter(xs[0])],
-        "number": [0, 1, 2, 16, -16, -1, 2**31, -(2**31), 2**31 + 1, 2**63, 0.5, 1.0, True],
-        "flag": [False, 1, tl.constexpr(4), tl.constexpr(5)],
+        "x": [xs[0], xs[0][1:], xs[0][4:], xs[0][:0], torch.nn.Parameter(xs[0])],
+        "number": [0, 1, 16, -1, 2**31, 2**63, 0.5, 1.0, True, torch.tensor(1), torch.tensor(2)],
     }
-    optional = {"maybe": [None, 1, 7], "SCALE": [2, 3], "num_warps": [2, 4]}
-    recognised = 0
-    for _ in range(3000):
+    optional = [("x", xs[1]), ("maybe", None), ("maybe", 1), ("SCALE", 2), ("SCALE", 3)]
+    optional += ("num_warps", 2), ("flag", tl.constexpr(4)), ("flag", tl.constexpr(5))
+    grids = (1,), (2, 3), (4, 1, 2), [2], lambda named: (named["SCALE"],)
+    for _ in range(400):
         named = {"out": xs[0]} | {name: rng.choice(each) for name, each in choices.items()}
-        args = tuple(named.pop(name) for name in list(named)[: rng.choice([2, 4])])
-        named |= {name: rng.choice(each) for name, each in rng.sample([*optional.items()], 1)}
-        found = recognize(echo, args, named, device)
-        kernel, values = specialize(echo, args, named, device, True)
-        if found:
-            recognised += 1
-            assert found[0] is kernel and all(map(operator.is_, found[1], values))
-    assert recognised > 500
+        named["flag"] = False
+        if rng.random() < 0.3:
+            named |= dict([("x", xs[0]), ("number", 0), rng.choice(optional)])
+        args = [named.pop(name) for name in list(named)[: rng.choice([2, 4])]]
+        launch = partial(echo[rng.choice(grids)], *args, **named)
+        outcomes = []
+        for record in window.record_launch, lambda *given: None:
+            with mock.patch.object(window, "record_launch", record):
+                outcomes.append(Outcomes().record(launch))
+        assert outcomes[0] == outcomes[1]
+    assert slow.call_count < 400 + 280
+
+
+LIMIT = tl.constexpr(2)
+
+
+@triton.jit
+def store_limit(out):
+    tl.store(out, LIMIT)
+
+
+def test_a_shortcut_sees_changes_to_the_kernel(monkeypatch):
+    (out,), calls = ones(1), mock.Mock()
+
+    @tw.fuse
+    def twice(between):
+        for _ in range(2):
+            store_limit[(1,)](out)
+            between()
+
+    twice(lambda: None)
+    twice(lambda: store_limit.pre_run_hooks or store_limit.add_pre_run_hook(calls))
+    assert calls.call_count == 1
+    store_limit.pre_run_hooks.clear()
+    with pytest.raises(RuntimeError, match="LIMIT has changed"):
+        twice(lambda: monkeypatch.setitem(globals(), "LIMIT", tl.constexpr(3)))
+
+
+def test_much_work_is_submitted_while_the_host_goes_on(monkeypatch):
+    monkeypatch.setattr(window, "_ENOUGH_BYTES", 1500)  # a launch loads 512
+    (x,), ys = ones(1), ones(7)
+    step = tw.fuse(lambda: [add_into(x, y) for y in ys])
+    for _ in range(2):
+        step()
+        assert step.launches == 3 and "to keep the GPU busy" in step.explain()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        step()
+    assert step.launches == tw.foreach(axpy, 1, x, ys, 1.0, 64).launches == 1
+    assert all(y.eq(4).all() for y in ys)
 
 
 def test_arguments_of_each_kind_reach_a_repeated_launch():

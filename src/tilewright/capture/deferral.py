@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+import triton
 
 from tilewright.capture.scope import scopes
 from tilewright.compat import hooks, virtual_gpu
 from tilewright.compat.callers import caller, remembering_caller
 from tilewright.compat.fast import interposition
-from tilewright.compat.fast.arguments import float_on_cpu
+from tilewright.compat.fast.arguments import Shortcut, float_on_cpu
 from tilewright.compat.seam import Handler, Hook, Rank, handling
 from tilewright.compat.torch.dispatch import (
     ITEM,
@@ -33,16 +34,25 @@ from tilewright.compat.torch.schemas import run_op
 from tilewright.compat.torch.streams import current_device, raw_stream
 from tilewright.compat.triton.compiled import KernelOnDemand
 from tilewright.compat.triton.kernels import is_plain_function, kernel_of_compiled
-from tilewright.compat.triton.specialization import Found, recognize, specialize
+from tilewright.compat.triton.specialization import specialize
+from tilewright.ir.location import Frame
 from tilewright.launch import Grid, Launch
 from tilewright.support.patching import Shared
 
 Run = Callable[[Sequence[Any]], object]  # makes a launch as it was, given its arguments
+# A function, its caller, Triton's `debug`, and the `args` and `kwargs` of `function[grid](...)`.
+Call = tuple[Any, Frame, object, tuple[Any, ...], dict[str, Any]]
 
 
 class Queue(Protocol):
-    def launch(self, launch: Launch[Any], run: Run, is_precompiled: bool) -> None:
-        """Takes over a launch, whose arguments are the script's own values."""
+    def launch(self, launch: Launch[Any], run: Run, call: Call | None) -> None:
+        """Takes over a launch, whose arguments are the script's own values.
+
+        It has no `call` if its kernel had been compiled.
+        """
+
+    def repeat(self, call: Call, grid: Any, device: int) -> Shortcut | None:
+        """Takes over a launch if it is like an earlier one. With None for a grid, it only looks."""
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gives the op's result."""
@@ -66,6 +76,8 @@ class _Threads(threading.local):
     def __init__(self) -> None:
         self.own = _Thread()  # whose attributes are quicker to reach
 
+
+_RUNTIME = triton.knobs.runtime
 
 _threads = _Threads()
 _caller = remembering_caller()
@@ -98,6 +110,11 @@ def deferring(new: Queue, *, interposed: bool = True) -> Iterator[None]:
                 undeferred(new.flush, "the end of the function")
             finally:
                 thread.queue, thread.backward_pass, thread.in_queue.value = outer
+
+
+def in_queue() -> ctypes.c_bool:
+    """This thread's flag. While it is set, the thread's native calls submit no work."""
+    return _threads.own.in_queue
 
 
 def set_holder(new: Queue | None) -> None:
@@ -170,41 +187,37 @@ def _after_flush(cause: str, inner: Callable[..., Any], /, *args: Any, **kwargs:
 def _defer_launch(
     inner: Any, function: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
 ) -> Any:
-    if queue := None if warmup else current_queue():
-        device = current_device()
-        found = undeferred(recognize, function, args, kwargs, device)
-        if not found:
-            args = tuple(map(as_scalar, args))
-            kwargs = {name: as_scalar(value) for name, value in kwargs.items()}
-            found = undeferred(specialize, function, args, kwargs, device, bool(scopes))
-        if found:
-            # A grid may read a tensor, so it is evaluated while that would have the work submitted.
-            if callable(grid):
-                grid = grid(dict(zip(function.arg_names, found[1], strict=True)))
-            sizes = full_grid(grid)
-            return undeferred(_hand_over, queue, inner, function, found, sizes, kwargs, device)
-    return inner(function, *args, grid=grid, warmup=warmup, **kwargs)
+    thread = _threads.own
+    if warmup or not (queue := thread.queue) or backward_pass() != thread.backward_pass:
+        return inner(function, *args, grid=grid, warmup=warmup, **kwargs)
+    call, device = (function, _caller(), _RUNTIME.debug, args, kwargs), current_device()
+    # A grid may read a tensor, so it is evaluated while that would have the work submitted.
+    if callable(grid) and (known := queue.repeat(call, None, device)):
+        named = dict(zip(known.names, (*args, *kwargs.values(), *known.defaults), strict=True))
+        grid = full_grid(grid({name: named[name] for name in function.arg_names}))
+    if type(grid) is not tuple or not queue.repeat(call, grid, device):
+        scalars = {name: as_scalar(value) for name, value in kwargs.items()}
+        args, kwargs = tuple(map(as_scalar, args)), scalars
+        if not (found := undeferred(specialize, function, args, kwargs, device, bool(scopes))):
+            return inner(function, *args, grid=grid, warmup=warmup, **kwargs)
+        kernel, values = found
+        if callable(grid):
+            grid = grid(dict(zip(function.arg_names, values, strict=True)))
+        launch = Launch(kernel, full_grid(grid), values, call[1], device, raw_stream(device))
+        run = functools.partial(_launch_by_triton, inner, function, launch.grid, kwargs)
+        undeferred(queue.launch, launch, run, call)
+    return KernelOnDemand(_compile, inner, function, args, kwargs)
 
 
-def _hand_over(
-    queue: Queue,
-    inner: Any,
-    function: Any,
-    found: Found,
-    sizes: Grid,
-    kwargs: dict[str, Any],
-    device: int,
-) -> KernelOnDemand:
-    kernel, values = found
+def _launch_by_triton(
+    inner: Any, function: Any, grid: Grid, kwargs: dict[str, Any], values: Sequence[Any]
+) -> None:
+    named = kwargs | dict(zip(function.arg_names, values, strict=True))
+    undeferred(lambda: inner(function, grid=grid, warmup=False, **named))
 
-    def again(given: Sequence[Any] | None = None) -> Any:
-        """With no arguments it only compiles."""
-        named = dict(zip(function.arg_names, values if given is None else given, strict=True))
-        run = functools.partial(inner, function, grid=sizes, warmup=given is None, **kwargs | named)
-        return undeferred(run)
 
-    queue.launch(Launch(kernel, sizes, values, _caller(), device, raw_stream(device)), again, False)
-    return KernelOnDemand(again)
+def _compile(inner: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return undeferred(lambda: inner(function, *args, grid=None, warmup=True, **kwargs))
 
 
 def _deferring_launcher(inner: Any, compiled: Any) -> Any:
@@ -219,7 +232,7 @@ def _deferring_launcher(inner: Any, compiled: Any) -> Any:
         kernel, handles, values = kernel_of_compiled(compiled), rest[:5], rest[5:]
         launch = Launch(kernel, full_grid((x, y, z)), values, caller(), device, stream or 0)
         undeferred(
-            queue.launch, launch, lambda given: launcher(x, y, z, stream, *handles, *given), True
+            queue.launch, launch, lambda given: launcher(x, y, z, stream, *handles, *given), None
         )
 
     return defer

@@ -3,8 +3,9 @@
 import copy
 import functools
 from array import array
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from tilewright.compat.fast.layouts import extent_bytes
 from tilewright.compat.triton.arguments import pointer_to
 from tilewright.fuse.body import Binding
 from tilewright.fuse.order import Span
-from tilewright.fuse.pending import Pending
+from tilewright.fuse.pending import MARKS, Pending
 from tilewright.fuse.work import MAX_PROGRAMS, Call, Solitary, Work
 from tilewright.ir.location import Frame
 from tilewright.launch import Grid, Launch, extent
@@ -23,37 +24,34 @@ from tilewright.launch import Grid, Launch, extent
 _MAX_HEIGHT = 65535  # of a grid, and its depth
 
 
-class _Entry(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Entry:
     binding: Binding
-    grid: Grid
     caller: Frame
-    item: int | None
-    first_slot: int
     obstacle: str | None
-    run: Callable[[], object] | None  # if there is an obstacle
 
-    def work(self, pending: Pending, number: int) -> Iterator[Work]:
+    @property
+    def slots(self) -> int:
+        return len(self.binding.parameters)
+
+    def work(self, pending: Pending, number: int, first_slot: int) -> Iterator[Work]:
         body, parameters = self.binding.body, self.binding.parameters
-        slots = range(self.first_slot, self.first_slot + len(parameters))
+        x, y, z, mark = pending.marks[number * MARKS : (number + 1) * MARKS]
+        slots, item = range(first_slot, first_slot + self.slots), None if mark < 0 else mark
         words = pending.words[slots.start : slots.stop]
         spans = [
-            Span(word, word + size_bytes, bool(pending.writes[slot]), f"`{_name(each, self.item)}`")
+            Span(word, word + size_bytes, bool(pending.writes[slot]), f"`{_name(each, item)}`")
             for each, slot, word in zip(parameters, slots, words, strict=True)
             if (size_bytes := pending.extents[slot])
         ]
         basics = body.name, self.caller, spans
         if self.obstacle:
-            yield Solitary(*basics, self.obstacle, functools.partial(_run_entry, number))
+            yield Solitary(*basics, self.obstacle, lambda later: later.runs[number]())
         else:
-            hints = self.binding.hints
-            yield Call(*basics, body, hints, self.grid, words, slots, parameters, self.item)
+            yield Call(*basics, body, self.binding.hints, (x, y, z), words, slots, parameters, item)
 
 
-_entry = functools.partial(tuple.__new__, _Entry)  # in a third of the time
-
-
-def _run_entry(number: int, pending: Any) -> None:
-    pending.entries[number].run()
+entry_of = functools.lru_cache(maxsize=1 << 14)(_Entry)
 
 
 def _name(parameter: Any, item: int | None) -> str:
@@ -71,21 +69,28 @@ def defer_launch(
     native = binding.format and pack_arguments(values, binding.format, device, pending.storages)
     if isinstance(packed := native or _packed(pending, launch, binding), str):
         return packed
-    first_slot, half = len(pending.words), len(packed) >> 1
-    if tables.launches_are_inspected():
-        leaves = binding.leaves(values)
-        for at, _, is_descriptor in binding.tensors:
-            if not is_descriptor:
-                pointer = pointer_to(_name(binding.parameters[at], item), leaves[at])
-                pending.views[first_slot + at] = _always(pointer)
-    obstacle = binding.obstacle or _grid_obstacle(grid)
-    later = functools.partial(run, _frozen(values)) if obstacle else None
-    pending.entries.append(_entry((binding, grid, caller, item, first_slot, obstacle, later)))
-    pending.keys += binding, grid, caller.file, caller.line, item
+    obstacle, half = binding.obstacle or _grid_obstacle(grid), len(packed) >> 1
+    if obstacle:
+        pending.runs[len(pending.entries)] = functools.partial(run, _frozen(values))
+    pending.marks.extend((*((0, 0, 0) if obstacle else grid), -1 if item is None else item))
     pending.words.frombytes(packed[:half])
     pending.extents.frombytes(packed[half:])
     pending.writes.frombytes(binding.writes)
+    pending.entries.append(entry_of(binding, caller, obstacle))
+    if tables.launches_are_inspected():
+        add_views(pending, values, item)
     return None
+
+
+def add_views(pending: Pending, values: Sequence[Any], item: int | None) -> None:
+    """Of the latest entry, which is a launch with these arguments."""
+    entry: Any = pending.entries[-1]
+    binding, first_slot = entry.binding, len(pending.words) - entry.slots
+    leaves = binding.leaves(values)
+    for at, _, is_descriptor in binding.tensors:
+        if not is_descriptor:
+            pointer = pointer_to(_name(binding.parameters[at], item), leaves[at])
+            pending.views[first_slot + at] = _always(pointer)
 
 
 def _packed(pending: Pending, launch: Launch[Any], binding: Binding) -> bytes | str:

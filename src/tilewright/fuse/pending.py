@@ -1,21 +1,25 @@
 """Deferred work, as a row of 64-bit words. It is taken apart only when that is needed."""
 
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 from torch import Tensor
 
 from tilewright.compat.fast.layouts import meets_span
 from tilewright.fuse.work import Work
 from tilewright.launch import Pointer
 
+MARKS = 4  # of an entry: a launch's grid, and its item of a `foreach` or -1
+
 
 class Entry(Protocol):
-    """A launch or a torch op."""
+    """A launch or a torch op, but for its marks and slots. Entries that are alike are one object."""
 
-    def work(self, pending: "Pending", number: int) -> Iterator[Work]: ...
+    @property
+    def slots(self) -> int: ...
+
+    def work(self, pending: "Pending", number: int, first_slot: int) -> Iterator[Work]: ...
 
 
 class Pending:
@@ -23,10 +27,11 @@ class Pending:
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.keys: list[Hashable] = []  # all that the slots do not tell of an entry
+        self.marks = array("q")
         self.words = array("q")  # as a table holds them
         self.extents = array("q")  # the bytes that are touched at an address; 0 for anything else
         self.writes = array("B")
+        self.runs: dict[int, Callable[[], object]] = {}  # of the entries that are launched alone
         self.views: dict[int, Callable[[], Pointer]] = {}  # only if launches are inspected
         self.by_address: dict[int, Any] = {}  # storages, which keep the memory from being reused
         self._kept: set[bytes] = set()  # the lists of addresses that are in it
@@ -44,16 +49,8 @@ class Pending:
     def conflicts_with(self, begin: int, end: int, *, writes: bool) -> bool:
         return meets_span(begin, end, self.words, self.extents, None if writes else self.writes)
 
-    def layout(self) -> Hashable:
-        """The same wherever the tensors overlap each other, and are aligned, in the same way."""
-        extents = np.frombuffer(self.extents, np.int64)
-        begins = np.frombuffer(self.words, np.int64)[extents > 0]
-        order = begins.argsort(kind="stable")
-        in_order = begins[order]
-        starts_cluster = np.ones(len(order), bool)
-        reaches = np.maximum.accumulate(in_order + extents[extents > 0][order])
-        starts_cluster[1:] = in_order[1:] >= reaches[:-1]
-        firsts = np.empty_like(order)
-        firsts[order] = order[starts_cluster][starts_cluster.cumsum() - 1]
-        parts = extents, firsts, begins - begins[firsts], begins & 15 == 0
-        return tuple(part.tobytes() for part in parts)
+    def work(self) -> Iterator[Work]:
+        first_slot = 0
+        for number, entry in enumerate(self.entries):
+            yield from entry.work(self, number, first_slot)
+            first_slot += entry.slots

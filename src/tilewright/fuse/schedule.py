@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.capture import tables
+from tilewright.compat.fast.layouts import overlaps_of
 from tilewright.compat.torch.storages import are_last
 from tilewright.fuse.batch import Batch
 from tilewright.fuse.explain import Made, conflict_text, made_of
@@ -31,6 +32,19 @@ class Schedule:
     batches: list[tuple[Batch, list[Call]]] = field(default_factory=list)
 
 
+class _Key:
+    """Its parts are long, so it is hashed once, and the layout by its digest."""
+
+    def __init__(self, parts: Hashable, digest: int, layout: bytes) -> None:
+        self._all, self._hash = (parts, layout), hash((parts, digest))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self._all == other._all
+
+
 _lock = threading.Lock()
 _schedules: dict[Hashable, Schedule] = {}  # the least recently used first
 
@@ -38,7 +52,9 @@ _schedules: dict[Hashable, Schedule] = {}  # the least recently used first
 def schedule_of(pending: Pending, device: int, gpu: Gpu, cause: str | None) -> Schedule:
     """`cause` says why the first launch is not part of an earlier one."""
     dropped = are_last(pending.by_address, pending.temporaries)
-    key = tables.compilation_key(device), cause, *pending.keys, pending.layout(), bytes(dropped)
+    entries = tuple(pending.entries), pending.marks.tobytes()
+    layout = overlaps_of(pending.words, pending.extents)
+    key = _Key((tables.compilation_key(device), cause, *entries, bytes(dropped)), *layout)
     with _lock:
         schedule = _schedules.pop(key, None)
     if is_new := schedule is None:
@@ -55,8 +71,7 @@ def schedule_of(pending: Pending, device: int, gpu: Gpu, cause: str | None) -> S
 def _plan(
     pending: Pending, dropped: set[int], device: int, gpu: Gpu, cause: str | None
 ) -> Schedule:
-    entries = enumerate(pending.entries)
-    work = [piece for number, entry in entries for piece in entry.work(pending, number)]
+    work = list(pending.work())
     order = order_of([piece.spans for piece in work])
     schedule = Schedule(len(pending.words) + _WORDS_PER_SCHEDULE)
     as_call = functools.partial(_call_of, pending)

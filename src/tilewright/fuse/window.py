@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from tilewright.capture import deferral, tables
 from tilewright.capture.deferral import Run
+from tilewright.capture.scope import scopes
 from tilewright.compat.callers import caller
+from tilewright.compat.fast.arguments import Shortcut, record_launch
 from tilewright.compat.fast.layouts import PLAIN, extent_bytes
 from tilewright.compat.torch.dispatch import mode_count
 from tilewright.compat.torch.schemas import run_op, schema_of
 from tilewright.compat.torch.streams import current_device, raw_stream
+from tilewright.fuse import shortcuts
 from tilewright.fuse.batch import Batch
 from tilewright.fuse.body import binding_of
 from tilewright.fuse.calls import defer_launch
@@ -29,6 +33,7 @@ from tilewright.launch import Launch
 
 _MEMORY_SHARE = 8  # work is submitted once it keeps this part of the GPU's memory from being freed
 _MAX_LEFT_OUT = 20
+_ENOUGH_BYTES = 1 << 29  # that launches load. The GPU then needs longer than the host to submit them
 
 
 class Window:
@@ -48,15 +53,40 @@ class Window:
     def fusion(self) -> Fusion:
         return Fusion(self._made, tuple(self._left_out))
 
-    def launch(self, launch: Launch[Any], run: Run, is_precompiled: bool) -> None:
+    def repeat(self, call: deferral.Call, grid: Any, device: int) -> Shortcut | None:
+        """This is the host's whole cost of most launches, and is not called `undeferred`."""
+        place = device, raw_stream(device)
+        with deferral.lock:
+            if not (self._pending and place == self._place and scopes == self._scopes):
+                if deferral.undeferred(tables.obstacle):
+                    return None
+                deferral.undeferred(self._pending_on, *place)
+            journal = self._journal
+            found = record_launch(*call, journal, grid, self.item)
+            if found and grid:
+                self._context = contextvars.copy_context()
+                if tables.launches_are_inspected():
+                    deferral.undeferred(shortcuts.add_views, self._pending, found, call, self.item)
+                if journal.numbers.loaded_bytes > _ENOUGH_BYTES:
+                    deferral.undeferred(self._start_the_gpu)
+        return found
+
+    def launch(self, launch: Launch[Any], run: Run, call: deferral.Call | None) -> None:
         if 0 in launch.grid:
             return
         with deferral.lock:
             pending = self._pending_on(launch.device, launch.stream)
             self._context = contextvars.copy_context()  # which has Triton's allocator
-            obstacle = tables.obstacle() or defer_launch(
-                pending, launch, binding_of(launch.kernel, is_precompiled), run, self.item
-            )
+            if not (obstacle := tables.obstacle()):
+                binding = binding_of(launch.kernel, call is None)
+                obstacle = defer_launch(pending, launch, binding, run, self.item)
+            if not obstacle:
+                if call:
+                    shortcuts.remember(self._journal, call, launch, binding)
+                numbers = self._journal.numbers
+                numbers.loaded_bytes += math.prod(launch.grid) * binding.body.effects.tile_bytes
+                if numbers.loaded_bytes > _ENOUGH_BYTES:
+                    self._start_the_gpu()
         if obstacle:
             name, place = launch.kernel.source.name, launch.caller
             self.flush(f"{op_text(name, place)}, where {obstacle}")
@@ -134,18 +164,25 @@ class Window:
             if self._pending.allocated_bytes > self._gpu.memory_bytes // _MEMORY_SHARE:
                 self.flush(f"new tensors took 1/{_MEMORY_SHARE} of the GPU's memory")
 
+    def _start_the_gpu(self) -> None:
+        """It would idle while the host goes on. A `foreach` launches all its items or none."""
+        if self.item is None and not torch.cuda.is_current_stream_capturing():
+            self.flush("enough work to keep the GPU busy while the host goes on")
+
     def _pending_on(self, device: int, stream: int) -> Pending:
         """Work is only fused with that of the same stream."""
         place = device, stream
-        if self._pending and place != self._place:
-            self.flush("a change of stream")
+        if self._pending and (place != self._place or scopes != self._scopes):
+            self.flush("a change of stream" if place != self._place else "the edge of a check")
         if not self._pending:
             self._raise_error()
             self._place, self._stream = place, torch.cuda.current_stream()
-            self._gpu = _gpu_of(tables.compilation_key(device))
+            self._scopes, key = scopes.copy(), tables.compilation_key(device)
+            self._gpu = _gpu_of(key)
             self._context = contextvars.copy_context()
             deferral.set_holder(self)
             self._pending = Pending()
+            self._journal = shortcuts.journal_of(self._pending, key)
         return self._pending
 
     def flush(self, reason: str) -> None:
@@ -162,6 +199,7 @@ class Window:
         with deferral.lock:
             if self._pending:
                 self._pending = None
+                del self._journal  # which holds the storages too
                 deferral.set_holder(None)
 
     def _submit(self, pending: Pending) -> None:

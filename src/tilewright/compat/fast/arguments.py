@@ -1,8 +1,10 @@
-"""The functions of arguments.cpp, which read the arguments of a launch."""
+"""The functions of arguments.cpp, which read the arguments of a launch and record it."""
 
+import ctypes
 import sys
+from array import array
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,22 +13,69 @@ from tilewright.compat.fast.tensors import builtin
 from tilewright.launch import Parameter
 
 _LETTERS = {"fp32": "f", "i1": "?", "u1": "?"} | {s + n: "q" for s in "iu" for n in ("32", "64")}
-_STORAGE = sys.intern("untyped_storage")
+_NAMES = sys.intern("untyped_storage"), sys.intern("frombytes")
+
+
+class Shortcut(NamedTuple):
+    """How to record a call that passes the same kinds of value as an earlier one."""
+
+    constants: tuple[Any, ...]  # one for each value that is given; None if its kind says enough
+    guards: tuple[Any, ...]  # in threes: a dict, a key, and the very object that it must have
+    hooks: list[Any]  # must be empty
+    defaults: tuple[Any, ...]  # follow the values that are given
+    format: bytes
+    writes: bytes
+    program_bytes: int
+    entry: object
+    names: tuple[str, ...]  # of the values, and then of the defaults
+    held: object  # what the key has the addresses of
+
+
+class Numbers(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("device", "most_programs", "loaded_bytes")),
+        ("in_queue", ctypes.POINTER(ctypes.c_bool)),  # is set while tensors are asked
+    )
+
+
+class Journal(NamedTuple):
+    """What a recorded launch is appended to."""
+
+    shortcuts: dict[bytes, tuple[Shortcut, ...]]
+    entries: list[Any]
+    marks: "array[int]"
+    words: "array[int]"
+    extents: "array[int]"
+    writes: "array[int]"
+    storages: list[object]
+    numbers: Numbers
 
 
 def _function(name: str) -> Callable[..., Any]:
-    known = map(id, (torch.nn.Parameter, int, float, bool, _STORAGE))
+    known = map(id, (torch.nn.Parameter, int, float, bool, str, tuple, None, *_NAMES))
     return builtin(name, *known, shims().aoti_torch_dtype_float32())
 
 
+# Zero unless the value is one float32 on the CPU.
 float_on_cpu: Callable[[Any], float] = _function("tw_float_on_cpu")
-kinds_of: Callable[[tuple[Any, ...]], bytes] = _function("tw_kinds_of")
+
+# Of a function, its caller, Triton's `debug`, `args` and `kwargs`. It has the addresses of the
+# first three and of the keywords, and is empty if a tensor cannot be read.
+key_of_call: Callable[[object, object, object, tuple[Any, ...], dict[str, Any]], bytes]
+key_of_call = _function("tw_key_of_call")
+
+# Of the same, and then a `Journal`, a grid and an item. It gives None if it has not recorded the
+# launch. With None for the grid, it only finds the shortcut.
+record_launch: Callable[..., Shortcut | None] = _function("tw_record_launch")
+
+# Of values, a format, a device, and a list that gets the storages in use. It gives the words and
+# then their extents, or nothing if a value is not of the plain type.
 pack_arguments: Callable[[tuple[Any, ...], bytes, int, list[object]], bytes]
 pack_arguments = _function("tw_pack_arguments")
 
 
 def format_of(parameters: Sequence[Parameter], touched: Container[int]) -> bytes:
-    """For `pack_arguments`. It is empty if that cannot take them."""
+    """Two bytes for each word: the index of a value, and a letter. Empty if there is none."""
     pairs: list[int] = []
     for at, parameter in enumerate(parameters):
         is_pointer, (place, *within) = parameter.kind[0] == "*", parameter.path

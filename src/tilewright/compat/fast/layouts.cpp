@@ -2,8 +2,10 @@
 // torch's C interfaces, so it is built without the headers of either.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
+#include <vector>
 
 #include "tensors.h"
 
@@ -147,6 +149,55 @@ TW_EXPORT int64_t tw_meets_span(int64_t begin, int64_t end, const int64_t* begin
     if (meets && (!wanted || wanted[at])) return true;
   }
   return false;
+}
+
+// A digest, and bytes with three words for each span: its extent, the first span of the cluster
+// that overlaps it, and its distance from that one, with whether it is aligned.
+TW_EXPORT Object tw_overlaps(const int64_t* begins, const int64_t* extents, int64_t count) try {
+  constexpr uint64_t kScramble = 0x9e3779b97f4a7c15;
+  struct Start {
+    int64_t begin, end;
+    int32_t span, cluster;  // the first that begins here, and the start that its cluster has
+  };
+  // A tensor comes in many slots, so only distinct addresses are sorted.
+  const int bits = std::bit_width(uint64_t(count - std::count(extents, extents + count, 0))) + 1;
+  std::vector<int32_t> table(size_t{1} << bits, -1), start_of;
+  std::vector<Start> starts;
+  std::vector<std::pair<int64_t, int32_t>> order;
+  for (int64_t at = 0; at < count; ++at) {
+    if (!extents[at]) continue;
+    size_t place = begins[at] * kScramble >> (64 - bits);
+    while (table[place] >= 0 && starts[table[place]].begin != begins[at])
+      place = (place + 1) & (table.size() - 1);
+    if (table[place] < 0) {
+      order.emplace_back(begins[at], table[place] = starts.size());
+      starts.push_back({begins[at], 0, int32_t(start_of.size())});
+    }
+    start_of.push_back(table[place]);
+    starts[table[place]].end = std::max(starts[table[place]].end, begins[at] + extents[at]);
+  }
+  std::ranges::sort(order, {}, &std::pair<int64_t, int32_t>::first);
+  int64_t reach = INT64_MIN, cluster = 0;
+  for (const auto& [begin, index] : order) {
+    if (begin >= reach) cluster = index;
+    starts[index].cluster = cluster;
+    reach = std::max(reach, starts[index].end);
+  }
+  const tw::Owned bytes(tw::PyBytes_FromStringAndSize(nullptr, 24 * start_of.size()));
+  if (!bytes) return nullptr;
+  auto* word = reinterpret_cast<int64_t*>(tw::PyBytes_AsString(bytes.get()));
+  uint64_t digest = 0;
+  for (int64_t at = 0, span = 0; at < count; ++at) {
+    if (!extents[at]) continue;
+    const Start& first = starts[starts[start_of[span++]].cluster];
+    word[0] = extents[at], word[1] = at << 32 | first.span;
+    word[2] = (begins[at] - first.begin) << 1 | !(begins[at] % 16);
+    digest = (std::rotl(digest, 5) + word[0] + word[1] + (word[2] << 20)) * kScramble;
+    word += 3;
+  }
+  return tw::Py_BuildValue("KO", digest, bytes.get());
+} catch (const std::bad_alloc&) {
+  return tw::PyErr_NoMemory();
 }
 
 // Whether a span meets one of the others. `starts` is in order, and `reaches[n]` is the furthest

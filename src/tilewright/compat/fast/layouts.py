@@ -26,6 +26,7 @@ _SIGNATURES = {
     "tw_follow_tensors": (c_int64, c_void_p, c_void_p, c_void_p, py_object),
     "tw_are_same": (c_int64, c_void_p, py_object, py_object),
     "tw_meets_span": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_int64),
+    "tw_overlaps": (py_object, c_void_p, c_void_p, c_int64),
     "tw_any_overlap": (c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64),
 }
 
@@ -92,6 +93,11 @@ def meets_span(
     """Whether a range meets one of the spans, or one of those that a byte of `wanted` marks."""
     places = begins.buffer_info()[0], extents.buffer_info()[0], wanted and wanted.buffer_info()[0]
     return bool(begins) and bool(_library().tw_meets_span(begin, end, *places, len(begins)))
+
+
+def overlaps_of(begins: "array[int]", extents: "array[int]") -> tuple[int, bytes]:
+    """A digest and its bytes, which are the same wherever spans overlap, and are aligned, alike."""
+    return _library().tw_overlaps(begins.buffer_info()[0], *extents.buffer_info())
 
 
 def _bound(name: str, *arguments: Any) -> Callable[..., int]:

@@ -5,13 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "python.h"
+
 #define TW_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace tw {
 
 template <typename T>
 using Query = int32_t (*)(const void* tensor, T* answer);
-using Object = const int64_t*;  // of Python's, read as words
 
 // tensors.py fills this in.
 struct Interfaces {

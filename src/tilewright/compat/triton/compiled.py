@@ -148,12 +148,13 @@ class _LazyAsm(collections.abc.Mapping[str, Any]):
 class KernelOnDemand:
     """What a deferred launch returns: its `CompiledKernel`, compiled only if it is used."""
 
-    def __init__(self, compile_kernel: Callable[[], Any]) -> None:
-        self._compile = compile_kernel
+    def __init__(self, *call: Any) -> None:
+        """A function that compiles it, and then its arguments."""
+        self._call = call
 
     @functools.cached_property
     def _kernel(self) -> Any:
-        kernel = self._compile()
+        kernel = self._call[0](*self._call[1:])
         kernel._init_handles()
         return kernel
 

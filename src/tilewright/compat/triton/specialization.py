@@ -1,12 +1,12 @@
-"""Finds the kernel of a launch without compiling it, and mostly without Triton's binder."""
+"""Finds the kernel of a launch without compiling it, and says which calls would find the same."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from tilewright.compat.fast.arguments import kinds_of
 from tilewright.compat.fast.layouts import PLAIN
 from tilewright.compat.triton.kernels import is_plain_function, kernel_of_call, state_of
 from tilewright.launch import Kernel
@@ -14,30 +14,7 @@ from tilewright.launch import Kernel
 Values = tuple[Any, ...]
 Found = tuple[Kernel, Values]  # with a value for each of the function's parameters
 
-_TOLD_BY_KINDS = frozenset({*PLAIN, int, float, bool, type(None)})
-
-
-class _Call(NamedTuple):
-    """What calls have in common if they pass the same kinds of value in the same way."""
-
-    constants: Callable[[Values], Values]  # of those given, the constexprs and the options
-    defaults: Values
-    in_order: Callable[[Values], Values]  # from those given and then the defaults
-    kernels: dict[Values, Kernel]
-
-
-def recognize(
-    function: JITFunction, args: Values, kwargs: Mapping[str, Any], device: int
-) -> Found | None:
-    """As `specialize`, if that has met a call like this one."""
-    given = (*args, *kwargs.values())
-    calls = vars(function.device_caches[device][-1]).get("tilewright_calls")
-    if not calls or not (call := calls.get((kinds_of(given), state_of(function), *kwargs))):
-        return None
-    try:
-        return call.kernels[call.constants(given)], call.in_order(given + call.defaults)
-    except (KeyError, TypeError):
-        return None
+_IMMUTABLE = int, float, str, type(None), type, enum.Enum, tl.dtype
 
 
 def specialize(
@@ -59,29 +36,54 @@ def specialize(
         if not is_plain_function(function):
             return None
         found = known[key] = kernel_of_call(function, backend, arguments, kinds, kwargs, checked)
-    given, calls = (*args, *kwargs.values()), vars(binder).setdefault("tilewright_calls", {})
-    if (told := kinds_of(given)) and (call := _call_of(function, len(args), kwargs, arguments)):
-        calls.setdefault((told, state, *kwargs), call).kernels[call.constants(given)] = found
     return found, tuple(arguments.values())
 
 
-def _call_of(
-    function: JITFunction, positional: int, keywords: Mapping[str, Any], arguments: dict[str, Any]
-) -> _Call | None:
+class Likeness(NamedTuple):
+    """What a call must have, beside the same kinds of value, to find the same kernel.
+
+    See `Shortcut` for the fields.
+    """
+
+    constants: Values
+    guards: Values
+    hooks: list[Any]
+    defaults: Values
+    names: tuple[str, ...]
+
+
+def likeness_of(
+    function: JITFunction, args: Values, kwargs: Mapping[str, Any], values: Values, device: int
+) -> Likeness | None:
+    """Of a call for which `specialize` has just given `values`. None if only Triton can tell."""
+    given = dict(zip(function.arg_names, args, strict=False), **kwargs)
+    named = zip(function.arg_names, values, strict=True)
+    defaults = {name: value for name, value in named if name not in given}
     variables = {each.name for each in function.params if not each.is_constexpr}
-    if any(type(arguments[name]) not in _TOLD_BY_KINDS for name in variables):
+    if not all(
+        _is_told_by_kind(value) if name in variables else _is_immutable(value)
+        for name, value in (given | defaults).items()
+    ):
         return None
-    names = [*function.arg_names[:positional], *keywords]
-    defaults = {name: value for name, value in arguments.items() if name not in names}
-    places = {name: at for at, name in enumerate((*names, *defaults))}
-    constants = _picker([at for at, name in enumerate(names) if name not in variables])
-    return _Call(
-        constants, (*defaults.values(),), _picker([*map(places.__getitem__, arguments)]), {}
-    )
+    own = vars(function)
+    places: list[tuple[dict[Any, Any], Any]] = [(function.device_caches, device)]
+    places += ((own, name) for name in ("hash", "device_caches", "pre_run_hooks", "debug"))
+    for (name, _), (_, namespace) in function.used_global_vals.items():
+        if not _is_immutable(namespace[name]):
+            return None
+        places.append((namespace, name))
+    guards = tuple(part for holder, key in places for part in (holder, key, holder[key]))
+    constants = tuple(None if name in variables else value for name, value in given.items())
+    names = *given, *defaults
+    return Likeness(constants, guards, function.pre_run_hooks, (*defaults.values(),), names)
 
 
-def _picker(places: Sequence[int]) -> Callable[[Values], Values]:
-    start = places[0] if places else 0
-    if list(places) == list(range(start, start + len(places))):
-        return operator.itemgetter(slice(start, start + len(places)))
-    return operator.itemgetter(*places)
+def _is_told_by_kind(value: Any) -> bool:
+    """A tensor on the CPU may stand for a number."""
+    return value.is_cuda if type(value) in PLAIN else type(value) in (int, float, bool, type(None))
+
+
+def _is_immutable(value: object) -> bool:
+    if type(value) is tl.constexpr:
+        return _is_immutable(value.value)
+    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, _IMMUTABLE)

@@ -14,7 +14,7 @@ from tilewright.capture import tables
 from tilewright.compat.fast.layouts import read_layouts
 from tilewright.compat.torch.schemas import schema_of
 from tilewright.fuse.order import Span
-from tilewright.fuse.pending import Pending
+from tilewright.fuse.pending import MARKS, Pending
 from tilewright.fuse.pointwise.formulas import operands_of
 from tilewright.fuse.pointwise.recognise import Items, Shape, recognise, shape_of
 from tilewright.fuse.work import Memory, Step, Work
@@ -48,17 +48,21 @@ class Template:
     out: _Column
 
 
-class _Op(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Op:
     template: Template
     caller: Frame
-    first_slot: int
 
-    def work(self, pending: Pending, number: int) -> Iterator[Work]:
+    @property
+    def slots(self) -> int:
+        return len(self.template.formulas) * (1 + len(self.template.operands))
+
+    def work(self, pending: Pending, number: int, first_slot: int) -> Iterator[Work]:
         template, count = self.template, len(self.template.formulas)
         columns = list(enumerate([template.out, *template.operands]))
 
         def value(at: int, column: _Column, item: int) -> Any:
-            slot = self.first_slot + at * count + item
+            slot = first_slot + at * count + item
             if not column.is_used[item] or column.lanes is None:
                 return slot if column.is_used[item] else None
             return Memory(pending.words[slot], *column.lanes[item], pending.words[slot], slot)
@@ -69,6 +73,9 @@ class _Op(NamedTuple):
                 spans = [_span(x, out, writes=False) for x in operands if isinstance(x, Memory)]
                 spans.append(_span(out, out, writes=True))
                 yield Step(template.shape.name, self.caller, spans, formula, operands, out)
+
+
+_entry_of = functools.lru_cache(maxsize=_MAX_TEMPLATES)(_Op)
 
 
 def _span(memory: Memory, out: Memory, *, writes: bool) -> Span:
@@ -192,8 +199,8 @@ def defer_op(pending: Pending, found: Found, caller: Frame) -> Any:
         pending.temporaries += result_addresses
         pending.allocated_bytes += sum(template.out.extents)
 
-    pending.entries.append(_Op(template, caller, len(pending.words)))
-    pending.keys.append((template, caller.file, caller.line))
+    pending.entries.append(_entry_of(template, caller))
+    pending.marks.extend([0] * MARKS)
     _add_tensors(pending, template.out, results, result_addresses)
     for column in template.operands:
         value: Any = given[column.argument] if column.argument else column.default
