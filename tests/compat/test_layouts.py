@@ -1,4 +1,5 @@
 import random
+from array import array
 
 import numpy as np
 import pytest
@@ -24,9 +25,9 @@ def tensors():
 
 def test_tensors_of_the_same_layouts_give_their_addresses():
     others = tensors()
-    layouts, addresses = read_layouts(others)
+    layouts, addresses, *_ = read_layouts(others)
     assert layouts == read_layouts(tensors())[0]
-    assert addresses.tolist() == [tensor.data_ptr() for tensor in others]
+    assert array("q", addresses).tolist() == [tensor.data_ptr() for tensor in others]
 
 
 class Subclass(torch.Tensor):
@@ -49,9 +50,9 @@ def test_anything_else_differs(other):
 
 def test_a_tensor_that_changes_under_its_object_is_noticed():
     own = tensors()
-    layouts, _ = read_layouts(own)
+    layouts = read_layouts(own).key
     own[1].data = torch.ones(3, 4)
-    assert read_layouts(own)[1][1] == own[1].data_ptr()
+    assert array("q", read_layouts(own).addresses)[1] == own[1].data_ptr()
     own[1].data = own[1].data.view(4, 3)
     assert read_layouts(own)[0] != layouts
 

@@ -8,7 +8,11 @@ from tilewright.fuse.order import Span, order_of
 
 def conflict(first, second):
     pairs = itertools.product(first, second)
-    return any(a.begin < b.end and b.begin < a.end and (a.writes or b.writes) for a, b in pairs)
+    return any(
+        a.begin < b.end and b.begin < a.end and (a.writes or b.writes)
+        for a, b in pairs
+        if not (a.raises_flag and b.raises_flag)
+    )
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -17,7 +21,8 @@ def test_each_piece_is_just_after_the_last_that_it_conflicts_with(seed):
 
     def span():
         begin = rng.randrange(300)
-        return Span(begin, begin + rng.choice([1, 4, 30]), rng.random() < 0.4, "")
+        use = rng.random()
+        return Span(begin, begin + rng.choice([1, 4, 30]), use < 0.5, "", raises_flag=use < 0.2)
 
     pieces = [[span() for _ in range(rng.randrange(4))] for _ in range(40)]
     expected = []

@@ -1,6 +1,7 @@
 """Takes Triton's compiles and launches away from the GPU, for as long as any scope is open."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ def installed(gpu: Gpu) -> Iterator[None]:
         hooks.KERNEL_LOAD: instead(lambda kernel: None),
         hooks.AS_STRIDED: restriding.as_strided,
         hooks.INTERPRETED_RUN: _refuse_interpreted,
+        hooks.UNWRAP_DTENSORS: _unwrap_dtensors,
     }
     with contextlib.ExitStack() as stack:
         # The script may turn the interpreter on by itself, through the environment or the knob.
@@ -82,6 +84,11 @@ class _KernelCaches:
 
     def __set__(self, function: Any, caches: object) -> None:
         vars(function).update(device_caches=caches, _tilewright_caches={})
+
+
+def _unwrap_dtensors(inner: Any, *pair: object) -> object:
+    """`assert_close` imports `DTensor` to look for one, which takes longer than most checks."""
+    return inner(*pair) if "torch.distributed.tensor" in sys.modules else pair
 
 
 def _refuse_interpreted(inner: object, function: Any, *args: object, **kwargs: object) -> NoReturn:

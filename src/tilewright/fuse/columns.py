@@ -91,7 +91,7 @@ def column_of(values: list[Any], parameter: Any) -> Column | None:
     types = set(map(type, values))
     if types <= set(PLAIN):
         read = all(tensor.is_cuda for tensor in values) and read_layouts(values)
-        return Tensors(values, read[0]) if read else None
+        return Tensors(values, read.key) if read else None
     if parameter is not None and not parameter.is_constexpr and not parameter.annotation:
         if types == {float}:
             return Floats(values)

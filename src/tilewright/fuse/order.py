@@ -18,6 +18,7 @@ class Span(NamedTuple):
     name: str
     # Set for a pointwise op. Equal values mean that each lane of two ops has the same element.
     lanes: Hashable = None
+    raises_flag: bool = False  # such writes have the same effect in any order
 
 
 class Conflict(NamedTuple):
@@ -100,18 +101,21 @@ def _conflicts(pieces: Sequence[Sequence[Span]]) -> Iterator[tuple[int, list[Con
     segment_at = {edge: index for index, edge in enumerate(cuts)}
     writers: list[list[tuple[int, Span]]] = [[] for _ in cuts]
     readers: list[list[tuple[int, Span]]] = [[] for _ in cuts]
+    raisers: list[list[tuple[int, Span]]] = [[] for _ in cuts]
     for piece, own in by_piece.items():
         touched = [(s, at) for s in own for at in range(segment_at[s.begin], segment_at[s.end])]
         conflicts = [
             Conflict(*earlier, piece, span)
             for span, at in touched
-            for earlier in (writers[at] + readers[at] if span.writes else writers[at])
+            for earlier in writers[at]
+            + (readers[at] if span.writes else [])
+            + ([] if span.raises_flag else raisers[at])
         ]
         for span, at in touched:
-            if span.writes:
-                writers[at], readers[at] = [(piece, span)], []
+            if span.writes and not span.raises_flag:
+                writers[at], readers[at], raisers[at] = [(piece, span)], [], []
         for span, at in touched:
-            if not span.writes:
-                readers[at].append((piece, span))
+            if span.raises_flag or not span.writes:
+                (raisers if span.raises_flag else readers)[at].append((piece, span))
         if conflicts:
             yield piece, conflicts

@@ -1,11 +1,14 @@
 """Deferred work, as a row of 64-bit words. It is taken apart only when that is needed."""
 
+import functools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from tilewright.capture import tables
 from tilewright.compat.fast.layouts import meets_span
 from tilewright.fuse.work import Work
 from tilewright.launch import Pointer
@@ -39,12 +42,31 @@ class Pending:
         self.temporaries: list[int] = []  # the addresses of results that are yet to be computed
         self.allocated_bytes = 0
 
-    def keep(self, tensors: Sequence[Tensor], addresses: "array[int]") -> None:
-        if (key := addresses.tobytes()) not in self._kept:
-            self._kept.add(key)
-            self.by_address.update(
-                zip(addresses, map(Tensor.untyped_storage, tensors), strict=True)
-            )
+    def add_op(self, entry: Entry) -> None:
+        """Its slots must follow."""
+        self.entries.append(entry)
+        self.marks.frombytes(bytes(8 * MARKS))
+
+    def add_slots(self, words: bytes, extents: bytes, *, writes: bool = False) -> None:
+        self.words.frombytes(words)
+        self.extents.frombytes(extents)
+        self.writes.frombytes(bytes([writes]) * (len(words) // 8))
+
+    def add_tensors(
+        self, name: str, tensors: Sequence[Tensor], addresses: bytes, extents: bytes, *, writes: bool
+    ) -> None:
+        """They are dense. One alone may stand in several slots."""
+        if addresses not in self._kept:
+            self._kept.add(addresses)
+            storages = map(Tensor.untyped_storage, tensors)
+            self.by_address.update(zip(array("q", addresses), storages, strict=True))
+        shared = len(extents) // len(addresses)
+        if tables.launches_are_inspected():
+            for item, tensor in enumerate([*tensors] * shared):
+                layout = f"{name}[{item}]", tensor.data_ptr(), tensor.dtype, tensor.numel()
+                view = functools.partial(_flat_view, *layout, self.by_address)
+                self.views[len(self.words) + item] = view
+        self.add_slots(addresses * shared, extents, writes=writes)
 
     def conflicts_with(self, begin: int, end: int, *, writes: bool) -> bool:
         return meets_span(begin, end, self.words, self.extents, None if writes else self.writes)
@@ -54,3 +76,11 @@ class Pending:
         for number, entry in enumerate(self.entries):
             yield from entry.work(self, number, first_slot)
             first_slot += entry.slots
+
+
+def _flat_view(
+    name: str, address: int, dtype: torch.dtype, count: int, storages: dict[int, Any]
+) -> Pointer:
+    layout = str(dtype).removeprefix("torch."), dtype.itemsize, (count,), (1,)
+    storage = storages[address]
+    return Pointer(name, address, *layout, storage.data_ptr(), storage.nbytes(), storage)

@@ -16,8 +16,8 @@ from tilewright.fuse.explain import Made, conflict_text, made_of
 from tilewright.fuse.order import order_of
 from tilewright.fuse.partition import partition
 from tilewright.fuse.pending import Pending
-from tilewright.fuse.pointwise.chain import BLOCK, Chain, levels_of
-from tilewright.fuse.work import MAX_PROGRAMS, Call, Memory, Solitary, Step, Work
+from tilewright.fuse.pointwise.chain import Chain, levels_of
+from tilewright.fuse.work import MAX_PROGRAMS, Call, Cell, Memory, Solitary, Step, Work
 from tilewright.hardware import Gpu
 
 _MAX_PROGRAMS_TOGETHER = 4 * MAX_PROGRAMS
@@ -119,10 +119,10 @@ def _launch(batch: Batch, positions: np.ndarray, slots: np.ndarray, pending: Pen
 def _call_of(pending: Pending, chain: Chain, first: Step) -> Call:
     """A scalar operand is its slot."""
     count = first.out.elements
-    slots = [value.slot if isinstance(value, Memory) else value for value in chain.operands]
+    slots = [value.slot if isinstance(value, Memory | Cell) else value for value in chain.operands]
     words = [count, *(pending.words[slot] for slot in slots)]
     hints = sum((word % 16 == 0) << at for at, word in enumerate(words)) & chain.body.hintable
-    grid = -(-count // BLOCK), 1, 1
+    grid = -(-count // chain.block), 1, 1
     return Call(chain.name, first.caller, (), chain.body, hints, grid, words, [None, *slots])
 
 

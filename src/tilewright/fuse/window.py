@@ -25,7 +25,7 @@ from tilewright.fuse.body import binding_of
 from tilewright.fuse.calls import defer_launch
 from tilewright.fuse.explain import Fusion, Made, made_of, op_text, place_text
 from tilewright.fuse.pending import Pending
-from tilewright.fuse.pointwise import ops
+from tilewright.fuse.pointwise import ops, reductions
 from tilewright.fuse.schedule import schedule_of
 from tilewright.fuse.work import Call, Work
 from tilewright.hardware import Gpu, gpu_from_properties
@@ -95,10 +95,11 @@ class Window:
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         device, is_observed = current_device(), mode_count() > 0
-        found = None if is_observed or tables.obstacle() else ops.find(op, args, kwargs, device)
-        if isinstance(found, ops.Found):
+        find = reductions.find if op in reductions.OPS else ops.find
+        found = None if is_observed or tables.obstacle() else find(op, args, kwargs, device)
+        if found and not isinstance(found, str):
             with deferral.lock:
-                result = ops.defer_op(self._pending_on(device, raw_stream(device)), found, caller())
+                result = found.defer(self._pending_on(device, raw_stream(device)), caller())
                 self._limit_memory()
             return result
         if found and len(self._left_out) < _MAX_LEFT_OUT:

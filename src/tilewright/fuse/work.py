@@ -49,10 +49,17 @@ class Memory(NamedTuple):
     slot: int = -1
 
 
+class Cell(NamedTuple):
+    """An address that a reduction takes, and that has no element for each lane."""
+
+    dtype: torch.dtype
+    slot: int
+
+
 @dataclass(slots=True)
 class Step(Work):
-    """A pointwise op."""
+    """A pointwise op. One that only reduces has its first operand for `out`."""
 
     formula: str
-    operands: Sequence[Any]  # a `Memory`, what stands for a scalar, or None if it is not used
+    operands: Sequence[Any]  # a `Memory`, a `Cell`, what stands for a scalar, or None if unused
     out: Memory

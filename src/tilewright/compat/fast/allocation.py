@@ -1,7 +1,7 @@
 """Makes new tensors of a known shape without the cost of torch's dispatcher."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch._C._dynamo import guards
@@ -24,3 +24,15 @@ def fast_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Allocator | No
         return guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
 
     return new
+
+
+def new_tensors(
+    shapes: Sequence[tuple[int, ...]],
+    strides: Sequence[tuple[int, ...]],
+    dtypes: Sequence[torch.dtype],
+) -> list[torch.Tensor]:
+    """On the current GPU, under no dispatch mode."""
+    if virtual_gpu.installed() or torch.are_deterministic_algorithms_enabled():
+        layouts = zip(shapes, strides, dtypes, strict=True)
+        return [torch.empty_strided(*each, dtype=dtype, device="cuda") for *each, dtype in layouts]
+    return list(map(guards._empty_strided_cuda, shapes, strides, dtypes))  # type: ignore[attr-defined]

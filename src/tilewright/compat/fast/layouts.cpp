@@ -53,7 +53,7 @@ class Reader {
           api_.dim(handle, &dim) || api_.sizes(handle, &sizes) || api_.strides(handle, &strides)) {
         return false;
       }
-      kind_ = kind, keys_ = keys;
+      kind_ = kind, keys_ = keys, all_keys |= api_.keys_at ? keys : -1;
       described_ = int64_t{dtype} << 32 | device_type << 16 | uint16_t(device_index);
     }
     if (!put(described_) || !put(dim)) return false;
@@ -90,6 +90,8 @@ class Reader {
     return true;
   }
 
+  int64_t all_keys = 0;  // the dispatch keys that any tensor so far may have
+
  private:
   bool is_plain(Object item) const {
     return item[api_.type_at] == api_.plain_types[0] || item[api_.type_at] == api_.plain_types[1];
@@ -101,17 +103,21 @@ class Reader {
 
 }  // namespace
 
-// Returns how many words of `layouts` it filled, or -1 if they would be over `capacity`, or if an
-// item is anything but a plain strided tensor.
-TW_EXPORT int64_t tw_read_layouts(const Interfaces* api, Object list, int64_t* addresses,
-                                  int64_t* layouts, int64_t capacity) {
+// The fields of `Layouts` in layouts.py, or None.
+TW_EXPORT Object tw_read_layouts(const Interfaces* api, Object list) try {
   Reader reader(*api);
-  int64_t used = 0;
-  const auto put = [&](int64_t word) { return used < capacity && (layouts[used++] = word, true); };
-  const auto visit = [&](int64_t at, Object item) {
-    return reader.read(item, addresses + at, put);
+  std::vector<int64_t> addresses(list[api->length_at]), layouts;
+  layouts.reserve(6 * addresses.size());
+  const auto put = [&](int64_t word) { return layouts.push_back(word), true; };
+  const auto visit = [&](int64_t at, Object item) { return reader.read(item, &addresses[at], put); };
+  if (!reader.each(list, visit)) return tw::Py_BuildValue("");
+  const auto bytes = [](const std::vector<int64_t>& words) {
+    return tw::PyBytes_FromStringAndSize(words.data(), 8 * words.size());
   };
-  return reader.each(list, visit) ? used : -1;
+  return tw::Py_BuildValue("NNLn", bytes(layouts), bytes(addresses), reader.all_keys,
+                           std::ranges::count(addresses, 0));
+} catch (const std::bad_alloc&) {
+  return tw::PyErr_NoMemory();
 }
 
 // Brings `addresses` up to date, for a list as long as the one that gave them and `layouts`.
@@ -148,6 +154,14 @@ TW_EXPORT int64_t tw_meets_span(int64_t begin, int64_t end, const int64_t* begin
     const bool meets = extents[at] && begins[at] < end && begin - extents[at] < begins[at];
     if (meets && (!wanted || wanted[at])) return true;
   }
+  return false;
+}
+
+// Whether any span meets the one with the same index in another list.
+TW_EXPORT int64_t tw_pairs_meet(const int64_t* begins, const int64_t* extents,
+                                const int64_t* starts, const int64_t* lengths, int64_t count) {
+  for (int64_t at = 0; at < count; ++at)
+    if (starts[at] < begins[at] + extents[at] && begins[at] < starts[at] + lengths[at]) return true;
   return false;
 }
 

@@ -4,9 +4,9 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable
-from ctypes import c_int64, c_void_p, py_object
+from ctypes import c_char_p, c_int64, c_void_p, py_object
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,14 @@ from tilewright.launch import extent
 from tilewright.support.native import load_built
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_WORDS_PER_TENSOR, _SPARE_WORDS = 18, 128  # eight dimensions on average
 # In the order of `Interfaces` in layouts.cpp.
 _QUERIES = "layout dtype device_type device_index dim data_ptr sizes strides".split()  # noqa: SIM905
-_ZERO = array("q", [0])
+_NEGATIVE = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative).raw_repr()
 _IMPL_WORDS = 23  # of torch's `TensorImpl`
 _CPU_DOUBLE, _KIND_BITS = 0x1FF000007, (1 << 40) - 1  # its dtype and its optional device
 _SIGNATURES = {
-    "tw_read_layouts": (c_int64, c_void_p, py_object, c_void_p, c_void_p, c_int64),
+    "tw_read_layouts": (py_object, c_void_p, py_object),
+    "tw_pairs_meet": (c_int64, c_char_p, c_char_p, c_char_p, c_char_p, c_int64),
     "tw_follow_tensors": (c_int64, c_void_p, c_void_p, c_void_p, py_object),
     "tw_are_same": (c_int64, c_void_p, py_object, py_object),
     "tw_meets_span": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_int64),
@@ -52,17 +52,28 @@ def have_same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     )
 
 
-def read_layouts(values: list[Any]) -> tuple[bytes, "array[int]"] | None:
-    """Bytes that differ wherever a dtype, a device, a shape or a stride does, and the addresses.
+class Layouts(NamedTuple):
+    """Of a list of tensors."""
 
-    None unless all of `values` are plain, strided tensors.
-    """
-    count = len(values)
-    addresses, layouts = _ZERO * count, _ZERO * (count * _WORDS_PER_TENSOR + _SPARE_WORDS)
-    used = _library().tw_read_layouts(
-        _interfaces(), values, addresses.buffer_info()[0], *layouts.buffer_info()
-    )
-    return None if used < 0 else (layouts[:used].tobytes(), addresses)
+    key: bytes  # differs wherever a dtype, a device, a shape or a stride does
+    addresses: bytes  # a word for each
+    dispatch_keys: int  # that any of them may have
+    without_memory: int  # how many have no address
+
+    @property
+    def may_be_negated(self) -> bool:
+        return bool(self.dispatch_keys & _NEGATIVE)
+
+
+def read_layouts(values: list[Any]) -> Layouts | None:
+    """None unless all of `values` are plain, strided tensors."""
+    found = _library().tw_read_layouts(_interfaces(), values)
+    return found and tuple.__new__(Layouts, found)
+
+
+def pairs_meet(begins: bytes, extents: bytes, other_begins: bytes, other_extents: bytes) -> bool:
+    """Whether any span meets the other one with its index. Each argument has a word for each."""
+    return _library().tw_pairs_meet(begins, extents, other_begins, other_extents, len(begins) // 8)
 
 
 def tensor_follower(layouts: bytes, addresses: np.ndarray) -> Callable[[list[Any]], int]:

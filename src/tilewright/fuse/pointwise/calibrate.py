@@ -11,10 +11,12 @@ import torch
 
 from tilewright.compat import virtual_gpu
 from tilewright.compat.triton.ir_kernel import compile_ir
+from tilewright.fuse.pointwise import folds
 from tilewright.fuse.pointwise.chain import BLOCK, unary_module
 from tilewright.fuse.pointwise.formulas import OPERANDS, Rule, evaluate
 
 _LANES, _LIBRARY_LANES = 256, 128 * BLOCK
+_NORM_LANES, _NORM_COUNTS = 4 * folds.CHUNK, (100, 3000, 9001, folds.CHUNK, 3 * folds.CHUNK + 40)
 _SPECIAL = (0.0, -0.0, float("inf"), float("-inf"), float("nan"), 1e-40, 0.5, 1.0)
 _SCALARS = (1.0, 0.1, 0.9, -1.7, 0.999, 3.0, 0.37, 1e-3, 7.3, -0.011, 0.0316, 0.6, 41.7, 0.83)
 
@@ -84,6 +86,72 @@ def _libraries_agree(function: str, formula: str, device: int) -> bool:
     kernel[_LIBRARY_LANES // BLOCK, 1, 1](_LIBRARY_LANES, sample, ours)
     theirs = getattr(torch.ops.aten, function)(sample)
     return np.array_equal(ours.cpu().numpy(), theirs.cpu().numpy(), equal_nan=True)
+
+
+def norms_agree(order: float, dtype: torch.dtype, result_dtype: torch.dtype, device: int) -> bool:
+    """Whether `_foreach_norm` adds as `folds` says. It is asked for float32, which shows more."""
+    random = np.random.default_rng(0)
+    values = random.normal(size=_NORM_LANES) * np.exp(random.normal(size=_NORM_LANES))
+    sample = torch.from_numpy(values).to(dtype)
+    moved, cuts = sample.to(device), []
+    for count in _NORM_COUNTS:
+        starts = random.integers((_NORM_LANES - count) // 8, size=6) * 8 + (0, 0, 0, 0, 1, 2)
+        cuts += [slice(start, start + count) for start in starts]
+    ours = [norm_as_torch_adds(sample[cut].float().numpy(), order, cut.start) for cut in cuts]
+    lists = [moved[cut] for cut in cuts]
+    return all(
+        torch.equal(
+            torch.stack(torch.ops.aten._foreach_norm(lists, order, wanted)).cpu(),
+            torch.from_numpy(np.array(ours)).to(wanted),
+        )
+        for wanted in {torch.float32, result_dtype}
+    )
+
+
+def norm_as_torch_adds(values: np.ndarray, order: float, offset: int) -> np.float32:
+    """Of float32 values that start `offset` elements after an aligned address."""
+    combine = np.maximum if order == np.inf else np.add
+
+    def in_rows(lanes: np.ndarray, *shape: int) -> np.ndarray:
+        return np.pad(lanes, (0, -len(lanes) % np.prod(shape))).reshape(-1, *shape)
+
+    def of_block(rows: Sequence[np.ndarray] | np.ndarray) -> np.float32:
+        lanes = functools.reduce(combine, rows).reshape(-1, folds.WARP).T
+        for _ in lanes.shape:
+            while len(lanes) > 1:
+                lanes = combine(*np.split(lanes, 2))
+            lanes = lanes[0]
+        return lanes
+
+    partials, is_wide = [], not (offset | len(values)) % folds.SUMS
+    for start in range(0, len(values), folds.CHUNK):
+        sums = np.zeros(folds.TILE, np.float32)
+        for row in in_rows(values[start : start + folds.CHUNK], folds.TILE):
+            sums = _fma(row, row, sums) if order == 2 else combine(sums, abs(row))
+        near, apart = sums.reshape(-1, folds.SUMS).T, sums.reshape(folds.SUMS, -1)
+        partials.append(of_block(near if is_wide else apart))
+    total = of_block(in_rows(np.array(partials), folds.THREADS))
+    return np.sqrt(total) if order == 2 else total
+
+
+def unscaling_agrees(dtype: torch.dtype, device: int) -> bool:
+    """Whether torch takes the dtype, multiplies in float32, and flags what was not finite."""
+    random = np.random.default_rng(0)
+    special = _sample(Kind("lanes", dtype), random, 0)
+    for sample, factor in itertools.product((special, special.nan_to_num()), (0.37, 41.7)):
+        flag, inverse = (torch.from_numpy(np.array(each, np.float32)) for each in (0, factor))
+        expected = (sample.float() * inverse).to(dtype), not sample.isfinite().all()
+        moved, flag = sample.to(device, copy=True), flag.to(device)
+        try:
+            torch.ops.aten._amp_foreach_non_finite_check_and_unscale_(
+                [moved], flag, inverse.to(device)
+            )
+        except RuntimeError:
+            return False
+        same = np.array_equal(moved.float().cpu(), expected[0].float(), equal_nan=True)
+        if not same or flag.item() != expected[1]:
+            return False
+    return True
 
 
 def _sample(kind: Kind | None, random: np.random.Generator, turn: int) -> Any:

@@ -1,5 +1,6 @@
 """Turns a chain of pointwise ops over the same lanes into the call of one body."""
 
+import dataclasses
 import functools
 import struct
 from collections import defaultdict
@@ -10,8 +11,9 @@ import torch
 
 from tilewright.fuse.body import Body
 from tilewright.fuse.order import Order
+from tilewright.fuse.pointwise import folds
 from tilewright.fuse.pointwise.formulas import OPERANDS, evaluate
-from tilewright.fuse.work import Memory, Step, Work
+from tilewright.fuse.work import Cell, Memory, Step, Work
 from tilewright.ir.build import Builder, function
 from tilewright.ir.effects import effects_of
 from tilewright.ir.location import Frame
@@ -55,6 +57,7 @@ class Chain(NamedTuple):
     name: str
     body: Body
     operands: list[Any]
+    block: int  # the elements of one program
 
 
 def levels_of(
@@ -103,20 +106,24 @@ def chain_of(steps: Sequence[Step], is_needed: Callable[[Step], bool]) -> Chain 
         operands = tuple([None if value is None else number_of(value) for value in step.operands])
         loaded.update(n for n in operands if n is not None and n not in last_writers)
         lines.append(_Line(step.formula, operands, number_of(step.out), step.caller))
-        last_writers[lines[-1].out] = step
+        if step.formula not in folds.NORMS:
+            last_writers[lines[-1].out] = step
     stored = {number for number, step in last_writers.items() if is_needed(step)}
-    if not stored:
+    if not stored and not any(isinstance(value, Cell) for value in values):
         return None
 
     slots = tuple(
         _Slot(value.dtype, value.elements != count, n in stored, n in loaded or n in stored)
         if isinstance(value, Memory)
+        else _Slot(value.dtype, broadcast=True)
+        if isinstance(value, Cell)
         else _Slot()
         for n, value in enumerate(values)
     )
     passed = [value for value, slot in zip(values, slots, strict=True) if slot.passed]
     name = "pointwise " + ", ".join(step.name for step in steps)
-    return Chain(name, _body(tuple(lines), slots), passed)
+    block = folds.CHUNK if any(line.formula in folds.NORMS for line in lines) else BLOCK
+    return Chain(name, _body(tuple(lines), slots), passed, block)
 
 
 def unary_module(formula: str) -> Module:
@@ -130,11 +137,9 @@ def _body(lines: tuple[_Line, ...], slots: tuple[_Slot, ...]) -> Body:
     module = _Writer(slots).module(lines)
     passed = [slot for slot in slots if slot.passed]
     pointers = sum(2 << at for at, slot in enumerate(passed) if slot.dtype and not slot.broadcast)
-    return Body("pointwise", module, effects_of(module), None, None, pointers, pointers | 1)
-
-
-def _lanes(element: Type) -> Tile:
-    return Tile((BLOCK,), element)
+    # Its reductions spell out their order, so no layout changes their bits.
+    effects = dataclasses.replace(effects_of(module), folds=False)
+    return Body("pointwise", module, effects, None, None, pointers, pointers | 1)
 
 
 class _Writer:
@@ -149,35 +154,71 @@ class _Writer:
             if slot.passed
         }
         self.held: dict[int, Value] = {}  # as float32 lanes
-        code = self.code = Builder()
-        program = code.resize(code.grid_query(size=False, axis=0))
-        start = code.value("arith.muli", [program, code.integer(BLOCK, I64)])
-        bounds = {"start": "0 : i32", "end": f"{BLOCK} : i32"}
-        lanes = code.value("tt.make_range", (), _lanes(I32), bounds)
-        self.offsets = code.value("arith.addi", [self.splat(start), code.resize(lanes)])
-        self.mask = code.compare("slt", self.offsets, self.splat(self.count))
+        self.code, self.width = Builder(), BLOCK
 
     def module(self, lines: Sequence[_Line]) -> Module:
-        code, writers = self.code, {}
+        code = self.code
+        program = code.resize(code.grid_query(size=False, axis=0))
+        if norms := [line for line in lines if line.formula in folds.NORMS]:
+            self.chunk(lines, norms, program)
+        else:
+            self.tile(lines, code.value("arith.muli", [program, code.integer(BLOCK, I64)]), [])
+        code.op("tt.return")
+        region = code.region([self.count, *self.parameters.values()])
+        return Module({"pointwise": function("pointwise", region, (lines[0].caller,))})
+
+    def chunk(self, lines: Sequence[_Line], norms: Sequence[_Line], program: Value) -> None:
+        """A program loops over the elements that a block of torch's kernel for norms has."""
+        code, self.width = self.code, folds.TILE
+        size, step = code.integer(folds.CHUNK, I64), code.integer(folds.TILE, I64)
+        first = code.value("arith.muli", [program, size])
+        end = code.value("arith.minsi", [code.value("arith.addi", [first, size]), self.count])
+        zeros = [self.splat(self.constant(0, F32))] * len(norms)
+        start, *sums = Value("start", I64), *(Value("sum", each.type) for each in zeros)
+        body = self.code = Builder()
+        body.op("scf.yield", self.tile(lines, start, sums))
+        types, region = [each.type for each in sums], body.region([start, *sums])
+        totals = code.op("scf.for", [first, end, step, *zeros], types, regions=[region])
+        self.code = code
+        for line, total in zip(norms, totals, strict=True):
+            code.frames = (line.caller,)
+            cells = [self.parameters[at] for at in line.operands[1:] if at is not None]
+            folds.finish_norm(code, line.formula, total, program, self.count, *cells)
+
+    def tile(self, lines: Sequence[_Line], start: Value, sums: Sequence[Value]) -> list[Value]:
+        """Takes a running sum for each norm, and gives them with this tile's terms."""
+        code, writers, totals = self.code, {}, list[Value]()
+        self.offsets = code.indices(start, self.width)
+        self.mask = code.compare("slt", self.offsets, self.splat(self.count))
         for line in lines:
             code.frames = (line.caller,)
-            element = self.element(line.out)
+            element, formula = self.element(line.out), line.formula
             leaf, apply = functools.partial(self.leaf, line), functools.partial(self.apply, element)
-            self.held[line.out] = apply("narrow", evaluate(line.formula, leaf, apply))
+            if formula in folds.NORMS:
+                before = sums[len(totals)]
+                named = {"a": leaf("a"), "sum": before}
+                after = evaluate(formula, named.__getitem__, apply)  # type: ignore[arg-type]
+                totals.append(apply("where", self.mask, after, before))
+                continue
+            if formula == folds.UNSCALE:
+                finite = evaluate(folds.IS_FINITE, leaf, apply)
+                folds.raise_unless(code, finite, self.mask, self.parameters[line.operands[1] or 0])
+            self.held[line.out] = apply("narrow", evaluate(formula, leaf, apply))
             writers[line.out] = code.frames
         for number, code.frames in writers.items():
             if self.slots[number].stored:
                 result = self.converted(self.held[number], self.element(number))
                 code.op("tt.store", [self.pointers(number), result, self.mask])
-        code.op("tt.return")
-        region = code.region([self.count, *self.parameters.values()])
-        return Module({"pointwise": function("pointwise", region, (lines[0].caller,))})
+        return totals
+
+    def lanes(self, element: Type) -> Tile:
+        return Tile((self.width,), element)
 
     def element(self, number: int) -> Number:
         return ELEMENT_TYPES[self.slots[number].dtype]
 
     def splat(self, scalar: Value) -> Value:
-        return self.code.value("tt.splat", [scalar], _lanes(scalar.type))
+        return self.code.value("tt.splat", [scalar], self.lanes(scalar.type))
 
     def pointers(self, number: int) -> Value:
         return self.code.value("tt.addptr", [self.splat(self.parameters[number]), self.offsets])
@@ -189,10 +230,10 @@ class _Writer:
         )
 
     def converted(self, lanes: Value, element: Number) -> Value:
-        if lanes.type == _lanes(element):
+        if lanes.type == self.lanes(element):
             return lanes
         return self.code.value(
-            "arith.extf" if element == F32 else "arith.truncf", [lanes], _lanes(element)
+            "arith.extf" if element == F32 else "arith.truncf", [lanes], self.lanes(element)
         )
 
     def leaf(self, line: _Line, name: str | float) -> Value:
@@ -215,7 +256,7 @@ class _Writer:
             return self.splat(code.load(self.parameters[number], code.integer(0, I32)))
         operands = [self.pointers(number), self.mask]
         return code.value(
-            "tt.load", operands, _lanes(element), {"operandSegmentSizes": "array<i32: 1, 1, 0>"}
+            "tt.load", operands, self.lanes(element), {"operandSegmentSizes": "array<i32: 1, 1, 0>"}
         )
 
     def apply(self, element: Number, name: str, *values: Value) -> Value:
@@ -228,16 +269,10 @@ class _Writer:
             return code.value(_OPS[name], values, values[-1].type)
         if name in _COMPARISONS:
             return code.value(
-                "arith.cmpf", values, _lanes(I1), {"predicate": f"{_COMPARISONS[name]} : i64"}
+                "arith.cmpf", values, self.lanes(I1), {"predicate": f"{_COMPARISONS[name]} : i64"}
             )
         if name in _INSTRUCTIONS:
-            registers = ", ".join(f"${at}" for at in range(len(values) + 1))
-            attrs = {
-                "asm_string": quoted(f"{_INSTRUCTIONS[name]}.f32 {registers};"),
-                "constraints": quoted("=f" + ",f" * len(values)),
-                "packed_element": "1 : i32",
-            }
-            return code.value("tt.elementwise_inline_asm", values, None, attrs | {"pure": "true"})
+            return folds.instruction(code, _INSTRUCTIONS[name], values)
         attrs = {
             "symbol": quoted(f"__nv_{name}f"),
             "libname": '""',

@@ -2,27 +2,24 @@
 
 import functools
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.capture import tables
-from tilewright.compat.fast.layouts import read_layouts
+from tilewright.compat.fast.allocation import new_tensors
+from tilewright.compat.fast.layouts import pairs_meet, read_layouts
 from tilewright.compat.torch.schemas import schema_of
 from tilewright.fuse.order import Span
-from tilewright.fuse.pending import MARKS, Pending
+from tilewright.fuse.pending import Pending
 from tilewright.fuse.pointwise.formulas import operands_of
 from tilewright.fuse.pointwise.recognise import Items, Shape, recognise, shape_of
 from tilewright.fuse.work import Memory, Step, Work
 from tilewright.ir.location import Frame
-from tilewright.launch import Pointer
 
 _MAX_TEMPLATES = 4096
-_LONG_LIST = 32  # for a shorter one, NumPy costs more than it saves
 
 Lanes = tuple[torch.dtype, int]  # and the number of elements
 
@@ -35,7 +32,11 @@ class _Column:
     default: float
     is_used: Sequence[bool]
     lanes: Sequence[Lanes] | None  # None for scalars
-    extents: "array[int]"
+    extents: bytes
+
+    @functools.cached_property
+    def is_any_used(self) -> bool:
+        return any(self.is_used)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,8 @@ class Template:
     formulas: Sequence[str]
     operands: Sequence[_Column]
     out: _Column
+    new_layouts: Sequence[Sequence[Any]]  # the shapes, strides and dtypes of new results
+    new_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +73,15 @@ class _Op:
         for item, formula in enumerate(template.formulas):
             out, *operands = (value(at, column, item) for at, column in columns)
             if out.elements:
-                spans = [_span(x, out, writes=False) for x in operands if isinstance(x, Memory)]
-                spans.append(_span(out, out, writes=True))
+                spans = [span_of(x, out, writes=False) for x in operands if isinstance(x, Memory)]
+                spans.append(span_of(out, out, writes=True))
                 yield Step(template.shape.name, self.caller, spans, formula, operands, out)
 
 
 _entry_of = functools.lru_cache(maxsize=_MAX_TEMPLATES)(_Op)
 
 
-def _span(memory: Memory, out: Memory, *, writes: bool) -> Span:
+def span_of(memory: Memory, out: Memory, *, writes: bool) -> Span:
     end = memory.address + memory.elements * memory.dtype.itemsize
     lanes = memory[:3] if memory.elements == out.elements else None
     return Span(memory.address, end, writes, "a tensor", lanes)
@@ -89,7 +92,49 @@ class Found(NamedTuple):
 
     template: Template
     given: dict[str, Any]  # with a list in place of a tensor
-    addresses: dict[str, "array[int]"]
+    addresses: dict[str, bytes]
+
+    def defer(self, pending: Pending, caller: Frame) -> Any:
+        """Gives the op's result, which is yet to be computed."""
+        template, given, addresses = self
+        shape, out, count = template.shape, template.out, len(template.formulas)
+        if shape.in_place:
+            results, places = given[shape.operands[0]], addresses[shape.operands[0]]
+            if shape.listed:  # a `_foreach_` op leaves this to its kernel
+                torch.autograd.graph.increment_version(results)
+        else:
+            results = new_tensors(*template.new_layouts)
+            places = addresses_of(results)
+            pending.temporaries += array("q", places)
+            pending.allocated_bytes += template.new_bytes
+        numbers = {
+            at: _numbers(column, given, count)
+            for at, column in enumerate(template.operands)
+            if not column.lanes
+        }
+
+        pending.add_op(_entry_of(template, caller))
+        pending.add_tensors(out.argument or "out", results, places, out.extents, writes=True)
+        for at, column in enumerate(template.operands):
+            if column.lanes and (name := column.argument):
+                pending.add_tensors(
+                    name, given[name], addresses[name], column.extents, writes=False
+                )
+            else:
+                pending.add_slots(numbers[at], column.extents)
+        return results[0] if not shape.listed else None if shape.in_place else results
+
+
+def addresses_of(tensors: list[Tensor]) -> bytes:
+    layouts = read_layouts(tensors)
+    assert layouts
+    return layouts.addresses
+
+
+def _numbers(column: _Column, given: dict[str, Any], count: int) -> bytes:
+    value = given[column.argument] if column.argument and column.is_any_used else column.default
+    numbers = array("d", value if isinstance(value, list | tuple) else [value])
+    return numbers.tobytes() * (count // len(numbers))
 
 
 _templates: dict[Hashable, Template] = {}
@@ -104,19 +149,19 @@ def find(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int) -> F
     key: list[Hashable] = [op, device]
     takes_negated = schema_of(op).takes_negated
     for name, value in given.items():
-        values = list(value) if isinstance(value, list | tuple) else [value]
+        is_listed = isinstance(value, list | tuple)
+        values = value if type(value) is list else list(value) if is_listed else [value]
         if not values or not isinstance(values[0], Tensor):
-            is_setting = name not in shape.operands
-            key.append((name, isinstance(value, list | tuple), *map(type, values)))
-            key.append(tuple(values) if is_setting else None)
+            settings = None if name in shape.operands else tuple(values)
+            key += name, is_listed, len(values), frozenset(map(type, values)), settings
             continue
         if name == shape.operands[0] and values[0].get_device() != device:
             return None
         read = read_layouts(values)
-        if read is None or (takes_negated and any(map(Tensor.is_neg, values))):
+        if not read or (takes_negated and read.may_be_negated and any(map(Tensor.is_neg, values))):
             return "its operands are not plain tensors"
-        given[name], addresses[name] = values, read[1]
-        key.append((name, read[0], 0 in read[1] and bytes(map(bool, read[1]))))
+        given[name], addresses[name] = values, read.addresses
+        key += name, read.key, read.without_memory and bytes(map(bool, array("q", read.addresses)))
     if (template := _templates.get(whole := tuple(key))) is None:
         if not isinstance(items := recognise(op, args, kwargs, device), list):
             return items
@@ -150,7 +195,10 @@ def _template_of(op: Shape, items: Items, given: dict[str, Any]) -> Template | N
     lanes = [(match.dtype, row[0].numel()) for match, row in items]
     out = _column(op.operands[0] if op.in_place else None, 0.0, [True] * len(rows), lanes)
     formulas = [match.formula for match in matches]
-    return Template(op, formulas, columns, out)
+    likes = () if op.in_place else [torch.empty_like(row[0], device="meta") for row in rows]
+    shapes, strides = [tuple(each.shape) for each in likes], [each.stride() for each in likes]
+    layouts = shapes, strides, [match.dtype for match in matches]
+    return Template(op, formulas, columns, out, layouts, sum(array("q", out.extents)))
 
 
 def _column(
@@ -158,7 +206,7 @@ def _column(
 ) -> _Column:
     sizes = [dtype.itemsize * count for dtype, count in lanes] if lanes else [0] * len(is_used)
     extents = array("q", [size * used for size, used in zip(sizes, is_used, strict=True)])
-    return _Column(argument, default, is_used, lanes, extents)
+    return _Column(argument, default, is_used, lanes, extents.tobytes())
 
 
 def _overlaps_in_part(found: Found) -> bool:
@@ -167,72 +215,12 @@ def _overlaps_in_part(found: Found) -> bool:
     for column in found.template.operands[1:] if shape.in_place else ():
         if column.lanes and column.argument and out.lanes:
             begins, starts = found.addresses[shape.operands[0]], found.addresses[column.argument]
-            starts = starts * (len(begins) // len(starts))
-            for at in _suspects(begins, out.extents, starts, column.extents):
-                begin, start = begins[at], starts[at]
-                overlaps = start < begin + out.extents[at] and begin < start + column.extents[at]
+            spans = begins, out.extents, starts * (len(begins) // len(starts)), column.extents
+            if not pairs_meet(*spans):
+                continue
+            rows = zip(*(array("q", each) for each in spans), strict=True)
+            for at, (begin, extent, start, length) in enumerate(rows):
+                overlaps = start < begin + extent and begin < start + length
                 if overlaps and (start, column.lanes[at]) != (begin, out.lanes[at]):
                     return True
     return False
-
-
-def _suspects(*columns: "array[int]") -> Iterable[int]:
-    """Of two lists of spans, as addresses and extents: at least the items at which they meet."""
-    if len(columns[0]) < _LONG_LIST:
-        return range(len(columns[0]))
-    begins, extents, starts, lengths = (np.frombuffer(each, np.int64) for each in columns)
-    return list(np.flatnonzero((starts < begins + extents) & (begins < starts + lengths)))
-
-
-def defer_op(pending: Pending, found: Found, caller: Frame) -> Any:
-    """Gives the op's result, which is yet to be computed."""
-    template, shape, given = found.template, found.template.shape, found.given
-    results, count = given[shape.operands[0]], len(template.formulas)
-    if shape.in_place:
-        result_addresses = found.addresses[shape.operands[0]]
-        if shape.listed:  # a `_foreach_` op leaves this to its kernel
-            torch.autograd.graph.increment_version(results)
-    else:
-        pairs = zip(results, template.out.lanes or (), strict=True)
-        results = [torch.empty_like(like, dtype=dtype) for like, (dtype, _) in pairs]
-        result_addresses = array("q", map(Tensor.data_ptr, results))
-        pending.temporaries += result_addresses
-        pending.allocated_bytes += sum(template.out.extents)
-
-    pending.entries.append(_entry_of(template, caller))
-    pending.marks.extend([0] * MARKS)
-    _add_tensors(pending, template.out, results, result_addresses)
-    for column in template.operands:
-        value: Any = given[column.argument] if column.argument else column.default
-        if column.lanes and column.argument:
-            addresses = found.addresses[column.argument]
-            shared = count // len(addresses)
-            _add_tensors(pending, column, value * shared, addresses * shared)
-        else:
-            values = value if isinstance(value, list | tuple) else [value]
-            numbers = array("d", map(float, values) if any(column.is_used) else [0.0])
-            pending.words.frombytes((numbers * (count // len(numbers))).tobytes())
-            pending.extents += column.extents
-    pending.writes.frombytes(b"\1" * count + bytes(count * len(template.operands)))
-    return results[0] if not shape.listed else None if shape.in_place else results
-
-
-def _add_tensors(
-    pending: Pending, column: _Column, tensors: Sequence[Tensor], addresses: "array[int]"
-) -> None:
-    pending.keep(tensors, addresses)
-    if tables.launches_are_inspected():
-        for item, (address, lanes) in enumerate(zip(addresses, column.lanes or (), strict=True)):
-            name = f"{column.argument or 'out'}[{item}]"
-            view = functools.partial(_flat_view, name, address, *lanes, pending.by_address)
-            pending.views[len(pending.words) + item] = view
-    pending.words += addresses
-    pending.extents += column.extents
-
-
-def _flat_view(
-    name: str, address: int, dtype: torch.dtype, count: int, storages: dict[int, Any]
-) -> Pointer:
-    layout = str(dtype).removeprefix("torch."), dtype.itemsize, (count,), (1,)
-    storage = storages[address]
-    return Pointer(name, address, *layout, storage.data_ptr(), storage.nbytes(), storage)

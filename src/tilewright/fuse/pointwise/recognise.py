@@ -130,7 +130,7 @@ def _calibrated(
 
 def _kinds(row: Sequence[Any], device: int) -> Kinds | None:
     first = row[0]
-    if not _is_plain(first, device) or not is_dense(first) or first.numel() > MAX_PROGRAMS * BLOCK:
+    if not is_plain(first, device) or not is_dense(first) or first.numel() > MAX_PROGRAMS * BLOCK:
         return None
     kinds: list[Kind | None] = [Kind("lanes", first.dtype)]
     for value in row[1:]:
@@ -138,7 +138,7 @@ def _kinds(row: Sequence[Any], device: int) -> Kinds | None:
             kinds.append(None if value is None else _NUMBER)
         elif device >= 0 and _is_cpu_scalar(value):
             kinds.append(Kind("cpu", value.dtype if value.is_floating_point() else torch.float64))
-        elif not _is_plain(value, device):
+        elif not is_plain(value, device):
             return None
         elif have_same_layout(value, first):
             kinds.append(Kind("lanes", value.dtype))
@@ -153,7 +153,7 @@ def _is_cpu_scalar(value: Any) -> bool:
     return type(value) in PLAIN and value.is_cpu and not value.dim() and not value.is_complex()
 
 
-def _is_plain(value: Any, device: int) -> bool:
+def is_plain(value: Any, device: int) -> bool:
     return (
         type(value) in PLAIN
         and value.dtype in ELEMENT_TYPES
