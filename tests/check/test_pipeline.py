@@ -13,7 +13,6 @@ import triton.language as tl
 import tilewright as tw
 from benchmarks.workloads import WORKLOADS
 from tilewright.capture.interception import intercept
-from tilewright.check.limits import failed_compile
 from tilewright.check.options import Options
 from tilewright.check.pipeline import check_launch
 from tilewright.check.values import State
@@ -95,10 +94,14 @@ def rounded(x, TYPE: tl.constexpr):
 
 @pytest.mark.parametrize(("dtype", "kinds"), [(tl.float8e4nv, ["launch-limit"]), ("no type", [])])
 def test_a_failed_compile_is_a_limit_if_other_gpus_pass_it(gpu, dtype, kinds):
-    with tw.check(target="a100"), pytest.raises(triton.CompilationError) as caught:
+    with (
+        pytest.raises(triton.CompilationError) as caught,
+        tw.check(target="a100") as outer,
+        tw.check() as inner,
+    ):
         rounded[(1,)](torch.ones(1, device="cuda"), dtype)
-    findings = failed_compile(caught.value, Options(target="a100").gpu)
-    assert [(f.kind, f.line) for f in findings] == [(kind, caught.tb.tb_lineno) for kind in kinds]
+    assert [(f.kind, f.line) for f in inner.findings] == [(k, caught.tb.tb_lineno) for k in kinds]
+    assert outer.findings == inner.findings
 
 
 @triton.jit

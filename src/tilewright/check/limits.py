@@ -95,7 +95,7 @@ def _violations(launch: Launch, gpu: Gpu, always_compile: bool) -> Iterator[tupl
 
 
 def failed_compile(error: BaseException, gpu: Gpu) -> list[Finding]:
-    """For an error that has ended the script, as float8e4nv does on an A100."""
+    """For an error that nothing has caught, as that of float8e4nv on an A100."""
     if not (refused := refused_by_target(error)):
         return []
     name, place = refused

@@ -238,10 +238,18 @@ class Session:
             "reader_pid": self.child_reports.reader_pid,
         }
 
-    def _note_exception(self, kind: type[BaseException] | None, *details: object) -> None:
+    def note_uncaught(self, error: BaseException) -> None:
+        """Of an error that has ended a script, a test or the block."""
+        from tilewright.check.limits import failed_compile  # which imports Triton
+
+        if findings := failed_compile(error, self.settings.options.gpu):
+            self.record(Report(findings=findings))
+
+    def _note_exception(self, kind: object, error: BaseException | None, trace: object) -> None:
         """An exception that leaves the block cuts it short. An enclosing one may still go on."""
-        if kind is not None:
-            self.report.unfinished.append(f"the block was ended by {kind.__name__}")
+        if error is not None:
+            self.note_uncaught(error)
+            self.report.unfinished.append(f"the block was ended by {type(error).__name__}")
 
     def _notice(self, text: str) -> None:
         self.record(Report(notices=[text]))

@@ -159,10 +159,7 @@ class _Run:
         else:
             text = script.failure_text(failure, with_our_frames=self._session.crashed)
             self._console.write(text + "\n")
-            from tilewright.check.limits import failed_compile  # which imports Triton
-
-            gpu = self._session.settings.options.gpu
-            self._session.record(Report(findings=failed_compile(failure, gpu)))
+            self._session.note_uncaught(failure)
 
     def _report(self, ending: Ending) -> ExitCode:
         report = self._session.take_last_report()

@@ -113,6 +113,8 @@ class CheckedRun:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if self._growth:
             self._growth.grow()
+        if call.excinfo:
+            self._session.note_uncaught(call.excinfo.value)
         found, own_error = self._session.take_report(), call.excinfo
         extension_call = _take_extension_call(found)
         if (
