@@ -7,12 +7,10 @@ import itertools
 import multiprocessing
 import os
 import random
-import statistics
 import sys
 import tempfile
 import time
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -69,6 +67,14 @@ def same_bits() -> bool:
                 wrap(optimizer.step)
             results.append(torch.cat([param.detach() for param in params]))
         differing += sum(not torch.equal(result, results[1]) for result in results)
+        results = []
+        for wrap in lambda step: step, tw.fuse:
+            torch.manual_seed(0)
+            optimizer = torch.optim.AdamW(params := parameters(sizes), foreach=True)
+            for _ in range(3):
+                wrap(clipped)(params, optimizer)
+            results.append(torch.cat([param.detach() for param in params]))
+        differing += not torch.equal(*results)
     for seed in range(SEEDS):
         plain, fused = programs.buffers(seed), programs.buffers(seed)
         expected = programs.flattened(plain, programs.run(seed, plain))
@@ -86,19 +92,28 @@ def copy_bytes_per_us() -> float:
     return 2 * source.nbytes / replay_us({"copy": [lambda: torch.neg(source, out=target)]})["copy"]
 
 
-def eager_us(optimizer, params, steps=20) -> float:
+def eager_us(steps, params) -> dict[str, float]:
     """From the call until the GPU is done. The gradients are new tensors, at other addresses."""
     sets = itertools.cycle([[torch.randn_like(p) for p in params] for _ in range(3)])
-    samples = []
-    for _ in range(steps):
+
+    def once(step):
         for param, grad in zip(params, next(sets), strict=True):
             param.grad = grad.detach()
         torch.cuda.synchronize()
         start = time.perf_counter()
-        optimizer.step()
+        step()
         torch.cuda.synchronize()
-        samples.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(samples)
+        return (time.perf_counter() - start) * 1e6
+
+    for step in [*steps.values()] * 2:  # compiles
+        once(step)
+    return best_in_turns({name: partial(once, step) for name, step in steps.items()})
+
+
+def best_in_turns(rivals, rounds=4, calls=6) -> dict[str, float]:
+    """Each gives its time. They take turns, so that a busy spell of the host meets them all."""
+    turns = [[min(call() for _ in range(calls)) for call in rivals.values()] for _ in range(rounds)]
+    return dict(zip(rivals, map(min, zip(*turns, strict=True)), strict=True))
 
 
 def speed() -> bool:
@@ -110,15 +125,10 @@ def speed() -> bool:
         captured = torch.optim.AdamW(params, fused=True, capturable=True)
         replay = replay_us({"ours": [ours.step], "torch": [captured.step]})
         floor = sum(sizes) * BYTES_PER_ELEMENT / rate
-        eager = {"ours": eager_us(ours, params), "torch": eager_us(theirs, params)}
         foreach = torch.optim.AdamW(params, foreach=True)
-        for label, step in (
-            ("loop", partial(as_a_loop, ours.step)),
-            ("tw.fuse(loop)", tw.fuse(partial(as_a_loop, ours.step))),
-            ("torch foreach", foreach.step),
-            ("tw.fuse(torch foreach)", tw.fuse(foreach.step)),
-        ):
-            eager[label] = eager_us(SimpleNamespace(step=step), params)
+        steps = {"loop": partial(as_a_loop, ours.step), "torch foreach": foreach.step}
+        steps |= {f"tw.fuse({label})": tw.fuse(step) for label, step in steps.items()}
+        eager = eager_us({"ours": ours.step, "torch": theirs.step, **steps}, params)
         print(f"\n{name}: floor {floor:.0f} us; replay {rounded(replay)}; eager {rounded(eager)}")
         if len(sizes) < 1000:
             met &= report("replay over the floor", replay["ours"] / floor, "at most", 1.1)
@@ -135,21 +145,28 @@ def speed() -> bool:
     return met
 
 
+def clipped(params, optimizer):
+    torch.nn.utils.clip_grad_norm_(params, 1.0)
+    optimizer.step()
+
+
 def clipping() -> bool:
     met = True
     for (name, sizes), target in zip(SETS.items(), CLIPPING_TARGETS, strict=True):
         params = parameters(sizes)
-        fused = torch.optim.AdamW(params, fused=True)
-
-        def step(params=params, fused=fused):
-            torch.nn.utils.clip_grad_norm_(params, 1.0)
-            fused.step()
-
-        ours = eager_us(AdamW(params, max_grad_norm=1.0), params)
-        theirs = eager_us(SimpleNamespace(step=step), params)
-        print(f"\n{name}, with clipping: ours {ours:.0f} us, torch's {theirs:.0f} us")
+        foreach = partial(clipped, params, torch.optim.AdamW(params, foreach=True))
+        steps = {
+            "ours": AdamW(params, max_grad_norm=1.0).step,
+            "torch": partial(clipped, params, torch.optim.AdamW(params, fused=True)),
+            "torch foreach": foreach,
+            "tw.fuse(torch foreach)": tw.fuse(foreach),
+        }
+        eager = eager_us(steps, params)
+        print(f"\n{name}, with clipping: {rounded(eager)}")
         if target:
-            met &= report("torch's step over ours", theirs / ours, "at least", target)
+            met &= report(
+                "torch's step over ours", eager["torch"] / eager["ours"], "at least", target
+            )
     return met
 
 

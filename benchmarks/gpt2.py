@@ -5,9 +5,9 @@ is missed.
 """
 
 import copy
-import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from finetune import AdamW, train_step
 from model import GPT2, untrained
 
 import tilewright as tw
-from benchmarks.fuse import report
+from benchmarks.fuse import best_in_turns, report
 
 DTYPE = torch.bfloat16
 BATCH = 8, 257
@@ -39,7 +39,6 @@ def train() -> bool:
     ours, batch = GPT2(copy.deepcopy(original)), torch.randint(50257, BATCH, device="cuda")
     fused = AdamW(ours.parameters(), lr=LEARNING_RATE)
     torchs = torch.optim.AdamW(original.parameters(), lr=LEARNING_RATE, fused=True)
-    losses = {"ours": [], "transformers": []}
 
     def their_step():
         torchs.zero_grad()
@@ -48,15 +47,16 @@ def train() -> bool:
         torchs.step()
         return loss
 
-    for name, step in (
-        ("ours", lambda: train_step(ours, fused, batch)),
-        ("transformers", their_step),
-    ):
-        times = [seconds(lambda: losses[name].append(step())) for _ in range(ROUNDS + 1)]  # noqa: B023
-        shown = ", ".join(f"{loss.item():.3f}" for loss in losses[name])
-        print(f"{name}: {statistics.median(times[1:]) * 1e3:.1f} ms a step; losses {shown}")
-    drift = max(abs(a / b - 1).item() for a, b in zip(*losses.values(), strict=True))
-    return report("the losses differ by, %", 100 * drift, "at most", 2)
+    steps = {"ours": lambda: train_step(ours, fused, batch), "transformers": their_step}
+    losses = {name: [step().item() for _ in range(ROUNDS + 1)] for name, step in steps.items()}
+    best = best_in_turns({name: partial(seconds, step) for name, step in steps.items()})
+    for name in steps:
+        shown = ", ".join(f"{loss:.3f}" for loss in losses[name])
+        print(f"{name}: {best[name] * 1e3:.1f} ms a step; first losses {shown}")
+    drift = max(abs(a / b - 1) for a, b in zip(*losses.values(), strict=True))
+    met = report("the losses differ by, %", 100 * drift, "at most", 2)
+    gain = best["transformers"] / best["ours"]
+    return report("transformers' step over ours", gain, "at least", 1.3) and met
 
 
 def roofline() -> bool:
