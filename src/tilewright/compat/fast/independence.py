@@ -40,7 +40,7 @@ _FUNCTIONS = re.compile(
 _OPS = re.compile(r"aten::(empty|to|detach_?|lift_fresh)|profiler::\w+")
 # The virtual GPU's stand-ins for torch's functions that get the stream, or get and set the device.
 _OF_THE_DEVICE = frozenset(
-    {"tw_current_device", "tw_set_device", "tw_check_device", "tw_stream_of"}
+    {"tw_current_device", "tw_set_device", "tw_check_device", "tw_stream_of", "tw_is_capturing"}
 )
 _OBSERVERS = "tilewright.profile.", "tilewright.compat.probe."
 _OF_HOST_MEMORY = tuple(f"tilewright.compat.virtual_gpu.{x}." for x in ("host_marks", "pinned"))
@@ -86,7 +86,8 @@ def is_independent_function(function: Any, library: str) -> bool:
     if kind and issubclass(kind, torch._C.TensorBase):
         return name in _op_names() or bool(_TENSOR_METHODS.fullmatch(name))
     if kind:
-        return not issubclass(kind, torch.Stream) and bool(_OTHER_METHODS.fullmatch(name))
+        is_stream = issubclass(kind, torch.Stream)
+        return name == "is_capturing" if is_stream else bool(_OTHER_METHODS.fullmatch(name))
     is_op = name in _op_names() or (function.__module__ or "").startswith("torch._ops.")
     return is_op or bool(_FUNCTIONS.fullmatch(name))
 
