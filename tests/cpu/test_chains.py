@@ -31,6 +31,13 @@ FORMS = [
     *("({a}.to(tl.bfloat16) * 3).to(tl.float32)", "tl.where({m}, {a}, {b})"),
     *("tl.where({m}, {a}, {b})", "tl.where({m}, {b}, {a})", "{a} - tl.max({a}, 1)[:, None]"),
 ]
+MASKS = ["box", "rows", "mixed", "box & rows", "edge > 0", "edge < 0"]
+PLACES = [
+    "at",
+    "at",
+    "at + (ROWS - 1 - 2 * row) * COLUMNS",
+    "at + (row ^ 1) % ROWS * COLUMNS - row * COLUMNS",
+]
 
 
 def source(rng):
@@ -38,11 +45,15 @@ def source(rng):
     for _ in range(rng.randint(6, 30)):
         a = rng.choice([names[-1]] * 3 + [rng.choice(names)])
         b = rng.choice([rng.choice(names), "down", "across", "scalar", "1.5"])
-        mask = rng.choice(["box", "rows", "mixed", "box & rows", "edge > 0", "edge < 0"])
+        mask = rng.choice(MASKS)
         names.append(f"v{len(names)}")
         lines.append(f"{names[-1]} = " + rng.choice(FORMS).format(a=a, b=b, m=mask))
     for slot, name in enumerate([names[-1], *rng.sample(names, 2)]):
         lines.append(f"tl.store(out + at * 3 + {slot}, {name})")
+    for slot in range(3, 6):  # a chain writes these itself, where their rows allow it
+        place, mask = rng.choice(PLACES), rng.choice([*MASKS, "column >= edge", "row < 3", "None"])
+        value = rng.choice(FORMS[:9]).format(a=rng.choice(names), b="v1")
+        lines.append(f"tl.store(out + {3 * slot} * ROWS * COLUMNS + {place}, {value}, {mask})")
     return HEADER + "".join(f"    {line}\n" for line in lines)
 
 
@@ -51,7 +62,8 @@ def test_a_chain_changes_no_bit(launches, load_module, seed):
     rng = random.Random(seed)
     rows, columns = rng.choice([(1, 512), (4, 256), (8, 64), (16, 32), (32, 16), (64, 4)])
     x = torch.randn(3 * rows * columns + 1, generator=torch.Generator().manual_seed(seed)).cuda()
-    out = torch.empty(9 * rows * columns, device="cuda")
+    dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+    out = torch.empty(18 * rows * columns, device="cuda", dtype=dtype)
     kernel = load_module(source(rng)).kernel
     kernel[(3,)](x, out, 0.7, rng.randrange(2, columns), rows, columns)
     bound, results = bind(launches[0]), []
@@ -60,5 +72,5 @@ def test_a_chain_changes_no_bit(launches, load_module, seed):
         out.zero_()
         settings = Settings(grid=(3, 1, 1), resident=9, max_steps=9, per_lane=per_lane)
         assert not bound.executable.run(bound.arguments, settings).faults
-        results.append(out.nan_to_num(7.0).view(torch.int32).cpu())
+        results.append(out.nan_to_num(7.0).view(torch.int16).cpu())
     assert torch.equal(*results)

@@ -29,14 +29,17 @@ def with_chains(instrs: Sequence[Instr]) -> list[Instr]:
             ends = instr.name in CONTROL | COMBINERS or not is_assigned_once(instr)
             ends = ends or any(link.results[0] in instr.operands for link in chain)
         if ends:
-            ordered += _with_header(chain)
+            ordered += _with_header(chain, instr)
             chain = []
         (chain if joins else ordered).append(instr)
-    return [*ordered, *_with_header(chain)]
+    return [*ordered, *_with_header(chain, None)]
 
 
-def _with_header(chain: Sequence[Instr]) -> Iterator[Instr]:
-    if sum(instr.name != "move" for instr in chain) > 1:
+def _with_header(chain: Sequence[Instr], following: Instr | None) -> Iterator[Instr]:
+    """A store of its result counts as one of its instructions."""
+    stored = following.operands[2:3] if following and following.name == "store" else ()
+    is_stored = bool(chain) and chain[-1].results[0] in stored
+    if sum(instr.name != "move" for instr in chain) + is_stored > 1:
         yield Instr("chain", params=(len(chain),), site=chain[0].site)
     yield from chain
 

@@ -48,7 +48,16 @@ struct Strip {
     link.kernel(result, inputs, kLanes);
   }
 
-  static void run(Link* links, int64_t rows, int64_t length) {
+  [[gnu::noinline]] static void put_part(const Link& link, int64_t column, const char* value) {
+    const int64_t first = column > link.low ? column : link.low;
+    const int64_t count = (column + kLanes < link.high ? column + kLanes : link.high) - first;
+    if (count <= 0) return;
+    char* to = link.operands[0].row + first * link.operands[0].step;
+    if (link.encode) link.encode(to, value + 4 * (first - column), count);
+    else copy<4>(to, 1, value + 4 * (first - column), 1, count);
+  }
+
+  static void run(Link* links, int64_t rows, int64_t length, const char* ahead) {
     constexpr auto kSecond = [](Vector, Vector b) { return b; };
     alignas(64) char spilled[2][4 * kLanes];
     Vector value[vectors] = {};
@@ -57,13 +66,23 @@ struct Strip {
       for (int i = 0; i < vectors; i++) reinterpret_cast<Vector*>(to)[i] = value[i];
     };
     for (int64_t row = 0; row < rows; row++) {
-      for (int64_t column = 0; column < length; column += kLanes)
+      for (int64_t column = 0; column < length; column += kLanes) {
+        for (int line = 0; ahead && line < kLanes / 16; line++, ahead += 64)
+          __builtin_prefetch(ahead, 0, 2);
         for (const Link* link = links; link->op != Link::end; link++) {
           char* const x = link->operands[0].row + column * link->operands[0].step;
           const bool uniform = link->operands[0].uniform;
           switch (link->op) {
             case Link::load: with(value, x, uniform, kSecond); break;
             case Link::store: store(x); break;
+            case Link::put:
+              if (!link->encode && column >= link->low && column + kLanes <= link->high) {
+                store(x);
+              } else {
+                store(spilled[0]);
+                put_part(*link, column, spilled[0]);
+              }
+              break;
             case Link::add: with(value, x, uniform, kSum); break;
             case Link::sub: with(value, x, uniform, [](auto a, auto b) { return a - b; }); break;
             case Link::sub_from:
@@ -92,6 +111,7 @@ struct Strip {
             default: __builtin_unreachable();
           }
         }
+      }
       for (Link* link = links; link->op != Link::end; link++)
         for (Link::Lanes& operand : link->operands) operand.row += operand.row_step;
     }

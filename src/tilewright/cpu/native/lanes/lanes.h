@@ -27,10 +27,12 @@ using Convert = void (*)(void* out, const void* in, int64_t count);
 struct Link {
   static constexpr int kOperands = 3, kMaxStripBytes = 512;
   // `keep_where` is a select, by `kernel`, that has the running value where its condition holds.
+  // `put` stores some columns in a tensor, through `encode` if that is set.
   enum Op : int8_t {
     end,
     load,
     store,
+    put,
     add,
     sub,
     sub_from,
@@ -53,12 +55,13 @@ struct Link {
   union {
     Kernel kernel;
     Round rounding;
+    Convert encode;
   };
   Lanes operands[kOperands];
-  int32_t low, high;  // the columns in which a `keep_where` is known to keep
+  int32_t low, high;  // the columns in which a `keep_where` is known to keep, or that are put
 };
-// Leaves the links past the last row.
-using ChainLoop = void (*)(Link* links, int64_t rows, int64_t length);
+// Leaves the links past the last row. It has memory deliver a float for each lane from `ahead` on.
+using ChainLoop = void (*)(Link* links, int64_t rows, int64_t length, const char* ahead);
 
 // Lookups give null where there is no such loop, or none is needed.
 struct Lanes {

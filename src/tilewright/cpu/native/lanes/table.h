@@ -106,7 +106,7 @@ Kernel find_with_scalar(const char* name, DType type, int which) {
 }
 
 constexpr Named<Kernel> kSingleMath[] = {
-    {"exp", each<exp_f32>},
+    {"exp", exp_lanes},
     {"exp2", each<exp2_f32>},
     {"log", each<log_f32<false>>},
     {"log2", each<log_f32<true>>},

@@ -22,21 +22,50 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 // Adding this rounds a small float to an integer, which the sum's lowest bits then hold.
 constexpr float kRounder = 12582912.0f;
 
+inline float exp_near_zero(float r) {
+  return polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+}
+
 // e^r * 2^n, for |r| <= ln(2)/2. Two factors reach the subnormals and infinity.
 inline float scaled_exp(float r, float n_plus_rounder) {
   const int32_t n = as_bits<int32_t>(n_plus_rounder) - as_bits<int32_t>(kRounder), half = n >> 1;
-  const float near_one =
-      polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
-  return near_one * as_bits<float>(uint32_t(half + 127) << 23) *
+  return exp_near_zero(r) * as_bits<float>(uint32_t(half + 127) << 23) *
          as_bits<float>(uint32_t(n - half + 127) << 23);
+}
+
+// The same bits, if the result is a normal number.
+inline float scaled_exp_normal(float r, float n_plus_rounder) {
+  return as_bits<float>(as_bits<uint32_t>(exp_near_zero(r)) +
+                        (as_bits<uint32_t>(n_plus_rounder) << 23));
+}
+
+template <auto scaled>
+inline float exp_in_range(float x) {
+  const float rounded = polynomial(x, kRounder, kLog2E), n = rounded - kRounder;
+  return scaled(polynomial(n, polynomial(n, x, -kLn2High), -kLn2Low), rounded);
 }
 
 // Lanes that underflow are computed at zero, because subnormals are slow on some processors.
 inline float exp_f32(float x) {
   const float inside = x < -104.f ? 0.f : x > 89.f ? 89.f : x;
-  const float rounded = polynomial(inside, kRounder, kLog2E), n = rounded - kRounder;
-  const float r = polynomial(n, polynomial(n, inside, -kLn2High), -kLn2Low);
-  return x < -104.f ? 0.f : scaled_exp(r, rounded);
+  return x < -104.f ? 0.f : exp_in_range<scaled_exp>(inside);
+}
+
+// Most lanes are far from both ends, and then take little more than half the work.
+inline void exp_lanes(void* out, const void* const* in, int64_t count) {
+  constexpr int64_t kStrip = 256;
+  for (int64_t at = 0; at < count; at += kStrip) {
+    const float* from = static_cast<const float*>(in[0]) + at;
+    const int64_t length = count - at < kStrip ? count - at : kStrip;
+    int32_t most = 0;
+    for (int64_t i = 0; i < length; i++) {
+      const int32_t size = as_bits<int32_t>(from[i]) & INT32_MAX;
+      most = size > most ? size : most;
+    }
+    float* to = static_cast<float*>(out) + at;
+    if (most < as_bits<int32_t>(86.f)) apply_to<exp_in_range<scaled_exp_normal>>(to, length, from);
+    else apply_to<exp_f32>(to, length, from);
+  }
 }
 
 inline float exp2_f32(float x) {

@@ -22,7 +22,7 @@ struct Task::Thread {
   // Waking a thread takes tens of microseconds, and the next launch is often nearer than that.
   template <class Test>
   void await(Test test) {
-    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(600);
     while (!test() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
     if (test()) return;
     std::unique_lock guard(lock);

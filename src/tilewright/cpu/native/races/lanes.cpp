@@ -298,6 +298,17 @@ void LaneLog::taint_racy_reads(const Instr& in, Access& access) {
   suspects.taint(p_, access, ~0u);
 }
 
+bool LaneLog::needs_content(const Access& access) {
+  if (!p_.launch.settings.program_threads) return false;
+  Hull hull;
+  for (const Run& run : access.runs)
+    hull.widen({run.address, run.address + run.count * access.size});
+  for (const Visits& visits : std::span(storages_.data(), storages_used_))
+    for (const Hull& touched : visits.touched)
+      if (hull.meets(touched)) return true;
+  return may_have_duplicates(access);
+}
+
 void LaneLog::watch(const Instr& in, Access& access, Touch touch, const char* content) {
   if (!p_.launch.settings.program_threads) return;
   if (p_.launch.needs_threads.load(std::memory_order_relaxed)) return;

@@ -41,6 +41,8 @@ class LaneLog {
   // Compares an access with the earlier ones, and remembers it. `content` holds what a store is
   // about to write, as memory holds it.
   void watch(const Instr& in, Access& access, Touch touch, const char* content);
+  // Whether `watch` would look at what this store writes.
+  bool needs_content(const Access& access);
   void fence(Fence kind);
   // Marks the start of a loop that prefetches, or else of one of its turns.
   void begin_turn(size_t loop, bool entering);

@@ -174,6 +174,24 @@ void Access::find_runs(bool in_order) {
   const uint8_t* live = mask_.data ? mask_.data.as<uint8_t>() : nullptr;
   const int64_t at_once = is_contiguous(along) && !steps[along].mask ? count[along] : 1;
   const bool has_stretches = is_contiguous(along) && steps[along].mask == 1;
+  Dims across = 0;
+  for (int d = 0; d < shape.rank; d++) across |= Dims(d != along && count[d] != 1) << d;
+  if (std::has_single_bit(across) && at_once == count[along]) {  // a matrix, and a run for each row
+    const Cursor step = steps[std::countr_zero(across)];
+    const int64_t rows = count[std::countr_zero(across)], bytes = at_once * size;
+    runs.resize(rows);
+    Run* next = runs.data();
+    uint64_t end_address = 0;
+    for (int64_t i = 0, end_lane = -1; i < rows; i++, row.move(step, 1)) {
+      if (live && !live[row.mask]) continue;
+      const uint64_t address = row.address + (offsets ? offsets[row.pointer] : 0);
+      if (address == end_address && row.lane == end_lane) next[-1].count += at_once;
+      else
+        *next++ = {int64_t(address), int32_t(row.lane), int32_t(at_once), pointer_.region, false};
+      end_address = address + bytes, end_lane = row.lane + at_once * lane_step, covered += at_once;
+    }
+    return runs.resize(next - runs.data());
+  }
   for (int d = 0; d >= 0;) {
     Cursor at = row;
     if (has_stretches)

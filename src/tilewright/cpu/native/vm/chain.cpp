@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "launch/launch.h"
+#include "vm/access.h"
 #include "vm/ops.h"
 
 namespace tw {
@@ -24,6 +26,28 @@ Link::Op inline_op(const std::string& name, bool flipped) {
   if (name == "fsub") return flipped ? Link::sub_from : Link::sub;
   if (name == "fdiv") return flipped ? Link::div_into : Link::div;
   return Link::call;
+}
+
+// The link that writes to the runs, if they are the same columns of every row.
+std::optional<Link> link_to(const Access& access, int64_t length) {
+  const std::vector<Run>& runs = access.runs;
+  const int64_t rows = access.shape.lanes / length;
+  if (runs.empty() || access.lane_step != 1) return {};
+  const Run& first = runs[0];
+  const bool is_whole = first.count == access.shape.lanes;
+  const int64_t stride = runs.size() > 1 ? runs[1].address - first.address : length * access.size;
+  if (!is_whole && (std::ssize(runs) != rows || first.lane + first.count > length)) return {};
+  if (stride != int32_t(stride)) return {};
+  for (int64_t row = 0; row < std::ssize(runs); row++)
+    if (runs[row].address != first.address + row * stride || runs[row].count != first.count ||
+        runs[row].lane != first.lane + row * length)
+      return {};
+  Link link{Link::put};
+  link.encode = lanes().encode(access.type);
+  link.operands[0] = {reinterpret_cast<char*>(first.address - first.lane * access.size),
+                      int32_t(access.size), int32_t(stride)};
+  link.low = first.lane, link.high = is_whole ? length : first.lane + first.count;
+  return link;
 }
 
 }  // namespace
@@ -64,6 +88,9 @@ Chain::Chain(const Instr& header) {
                     [&](auto& later) { return among(later.operands, running); });
     if (read_later || !among(dying, running)) add(Link::store, running);
   }
+  const Instr& next = (&body.back())[1];
+  feeds_store = next.name == "store" && !(next.flags & (kAddressOnly | kInvariant)) &&
+                next.operands[2] == running && among(next.dying, running);
   links.push_back({Link::end});
 }
 
@@ -84,9 +111,19 @@ void run_chain(Program& p, const Instr& in) {
     if (value.taint || (vary & outer && ~vary & outer)) return;
     one_row &= !vary || vary == shape.dims;
   }
+  if (!lanes().chain(one_row ? shape.lanes : shape.count(inner))) return;
+
+  const Instr& store = (&last)[1];
+  std::optional<Access> access;
+  if (chain.feeds_store && p.launch.pass == Pass::footprints && !p.launch.cooperative &&
+      p.operand_shape(store, 0).dims == shape.dims &&
+      p.operand_shape(store, 0).lanes == shape.lanes) {
+    access.emplace(p, store, Touch::write, false);
+    one_row &= access->runs.size() < 2 || !lanes().chain(shape.count(inner));
+  }
   const int64_t length = one_row ? shape.lanes : shape.count(inner);
-  const ChainLoop loop = lanes().chain(length);
-  if (!loop) return;
+  const std::optional<Link> put = access ? link_to(*access, length) : std::nullopt;
+  const bool is_direct = put && begin_store(p, store, *access);
 
   std::vector<Link>& links = p.links = chain.links;
   Plane masks[kMaxChained];
@@ -110,6 +147,10 @@ void run_chain(Program& p, const Instr& in) {
     links[each.link].operands[each.operand] = {strips[each.strip], 0, 0, 4, false};
   for (const Chain::Place& output : chain.outputs) {
     Value& value = p.registers[output.reg];
+    if (is_direct && output.link + 2 == std::ssize(links)) {
+      links[output.link] = *put;
+      continue;
+    }
     if (links[output.link].op == Link::store) {
       value = Value();
       // The last link finds every input read, so it can overwrite one, which is in the cache.
@@ -122,9 +163,15 @@ void run_chain(Program& p, const Instr& in) {
     }
     links[output.link].operands[output.operand] = {value.data.as(), 4, int32_t(4 * length), 4};
   }
-  loop(links.data(), shape.lanes / length, length);
+  lanes().chain(length)(links.data(), shape.lanes / length, length,
+                        p.prefetcher.take(4 * shape.lanes));
   for (const int32_t reg : chain.dying) p.registers[reg].drop_planes();
   p.next = &last + 1;
+  if (!access) return;
+  if (is_direct) end_store(p, store, *access);
+  else store_to(p, store, *access);
+  for (const int32_t reg : store.dying) p.registers[reg].drop_planes();
+  p.next++;
 }
 
 }  // namespace tw

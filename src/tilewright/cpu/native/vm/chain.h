@@ -1,5 +1,6 @@
 // A `chain` instruction does the work of the float instructions that follow it, in one pass over
 // their tiles. If anything needs a closer look it does nothing, and they run one by one.
+// A chain that feeds a store does that too, and writes to the tensor in place of a tile.
 #pragma once
 #include <vector>
 
@@ -20,6 +21,7 @@ struct Chain {
   std::vector<Link> links;
   std::vector<Place> inputs, temporaries, outputs;
   std::vector<int32_t> dying;
+  bool feeds_store = false;  // the next instruction stores its result, which nothing else reads
 };
 
 }  // namespace tw

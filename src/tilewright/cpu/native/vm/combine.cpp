@@ -159,7 +159,11 @@ void dot(Program& p, const Instr& in) {
     held[i] = to_lanes(p.operand(in, i), p.operand_type(in, i), own, own.dims);
     if (in.params[0] && i < 2) held[i] = truncate_to_tf32(held[i], own.lanes);
   }
-  Plane result(shape, width);
+  // An accumulator that ends here is overwritten, so that it takes its room in the cache once.
+  if (std::ranges::count(in.dying, in.operands[2]) && !in.params[1] &&
+      !p.launch.settings.watch_finite)
+    p.registers[in.operands[2]].data = {};
+  Plane result = held[2].is_spare() && !in.params[1] ? held[2] : Plane(shape, width);
   const Plane scratch(32 * k, width, 0);
   for (int64_t batch = 0; batch < shape.lanes / (m * n); batch++) {
     const int64_t at_a = batch * m * k, at_b = batch * k * n, at_c = batch * m * n;

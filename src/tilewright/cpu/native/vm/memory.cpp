@@ -73,6 +73,16 @@ void prefetch_next(Program& p, const Instr& in, const Access& access) {
     p.prefetcher.follow(in.site, first.address, bytes);
 }
 
+// The processor cannot foresee short runs that lie apart, such as the rows of a tile.
+void prefetch_later_run(const Access& access, const Run& run) {
+  constexpr int kRunsAhead = 6, kMaxBytes = 256;
+  if (&access.runs.back() - &run < kRunsAhead) return;
+  const Run& later = (&run)[kRunsAhead];
+  const int64_t bytes = std::min<int64_t>(later.count * access.size, kMaxBytes);
+  for (int64_t offset = 0; offset < bytes; offset += 64)
+    __builtin_prefetch(at(later.address + offset));
+}
+
 // Gives `other` to the lanes that are in no run, and perhaps to more.
 void fill_gaps(const Plane& tile, const Access& access, const Plane& other) {
   const int64_t step = bool(other.vary), width = tile.width;
@@ -105,6 +115,7 @@ Plane fetch(const Access& access, const Value& other, Convert convert = nullptr)
         convert ? to_lanes(other, access.type, own, own.dims) : encode(other, access.type, own));
   }
   for (const Run& run : access.runs) {
+    prefetch_later_run(access, run);
     char* to = tile.as() + run.lane * width;
     if (convert) convert(to, at(run.address), run.count);
     else copy_lanes(to, access.lane_step, at(run.address), 1, run.count, width);
@@ -186,13 +197,7 @@ void store(Program& p, const Instr& in) {
   const bool in_order =
       p.launch.pass != Pass::footprints || p.launch.cooperative || (taint && p.causes.unwritten);
   Access access(p, in, Touch::write, in_order);
-  if (access.runs.empty()) return;
-  const Plane packed = encode(p.operand(in, 2), access.type, access.shape);
-  p.lanes.watch(in, access, Touch::write, packed.as());
-  watch_races(p, in, access, Touch::write, packed.as());
-  for (const Run& run : access.runs) access.write(run, packed.as() + run.lane * access.size);
-  write_marks(p, in, access, taint, p.operand(in, 2).defined);
-  prefetch_next(p, in, access);
+  store_to(p, in, access, taint);
 }
 
 // The lanes that TMA writes past the end of a row, up to the next multiple of 16 bytes. They are
@@ -245,6 +250,24 @@ void apply_atomic(Program& p, const Instr& in, const Access& access, const Plane
     }
     access.write(run, after);
   }
+}
+
+// The same, where nothing needs what memory held before. False if it cannot be done so.
+bool accumulate(Program& p, const Instr& in, const Access& access) {
+  const bool is_unread = in.results.empty() || std::ranges::count(in.dying, in.results[0]);
+  if (!is_unread || !in.kernel || access.type != lane_type(access.type) || p.launch.cooperative ||
+      p.launch.settings.watch_finite || p.launch.settings.per_lane)
+    return false;
+  if (std::ranges::any_of(access.runs, &Run::stray)) return false;  // it may not be aligned
+  const Plane values = to_lanes(p.operand(in, 2), access.type, access.shape, access.shape.dims);
+  const Plane result(access.shape, access.size);
+  for (const Run& run : access.runs) {
+    prefetch_later_run(access, run);
+    const void* inputs[] = {at(run.address), values.as() + run.lane * access.size};
+    in.kernel(result.as(), inputs, run.count);
+    access.write(run, result.as());
+  }
+  return true;
 }
 
 // Taints the lanes whose update took finite numbers to an infinity.
@@ -302,14 +325,16 @@ void atomic(Program& p, const Instr& in) {
   watch_races(p, in, access, Touch::update, nullptr);
   // One thread does a scalar atomic, and hands the result to the others across a barrier.
   if (!shape.rank && in.flags & kAcquire) p.lanes.fence(Fence::barrier);
-  Plane old = Plane::zeros(shape, access.size);
-  apply_atomic(p, in, access, old);
+  Plane old;
+  if (!accumulate(p, in, access))
+    apply_atomic(p, in, access, old = Plane::zeros(shape, access.size));
   if (in.detail != "xchg") p.use(all_bits(access.taint, shape), in, Sink::store);
   if (!stored && access.taint && (in.detail == "and" || in.detail == "or"))
     define_bits(p, in, access);
   else
     write_marks(p, in, access,
                 in.detail == "xchg" ? stored : merge_taint(stored, access.taint, shape));
+  if (!old) return;
   Value out = decode(std::move(old), access.type, shape);
   if (p.launch.settings.watch_finite && is_float(access.type))
     watch_atomic_finite(p, in, access, out);
@@ -318,6 +343,31 @@ void atomic(Program& p, const Instr& in) {
 }
 
 }  // namespace
+
+void store_to(Program& p, const Instr& in, Access& access, const Plane& taint) {
+  if (access.runs.empty()) return;
+  const Plane packed = encode(p.operand(in, 2), access.type, access.shape);
+  p.lanes.watch(in, access, Touch::write, packed.as());
+  watch_races(p, in, access, Touch::write, packed.as());
+  for (const Run& run : access.runs) access.write(run, packed.as() + run.lane * access.size);
+  write_marks(p, in, access, taint, p.operand(in, 2).defined);
+  prefetch_next(p, in, access);
+}
+
+bool begin_store(Program& p, const Instr& in, Access& access) {
+  if (p.lanes.needs_content(access)) return false;
+  p.lanes.watch(in, access, Touch::write, nullptr);
+  watch_races(p, in, access, Touch::write, nullptr);
+  for (const Run& run : access.runs) {
+    const int64_t begin = run.address - run.region->storage->address;
+    run.region->storage->before_write(begin, begin + run.count * access.size);
+  }
+  return true;
+}
+
+void end_store(Program& p, const Instr& in, const Access& access) {
+  write_marks(p, in, access, {}, {});
+}
 
 const OpTable kMemoryOps = {{"load", load}, {"store", store}, {"atomic", atomic}, {"spill", spill}};
 

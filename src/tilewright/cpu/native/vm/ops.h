@@ -15,6 +15,14 @@ void elementwise(Program& p, const Instr& in);
 // The same, but quicker, for the operations that most of a kernel is made of.
 void float_arithmetic(Program& p, const Instr& in);
 
+class Access;
+// The two halves of a store whose value has no shadow. The first gives false, having done nothing,
+// if the checks need the value before it is written. The second follows the write.
+bool begin_store(Program& p, const Instr& in, Access& access);
+void end_store(Program& p, const Instr& in, const Access& access);
+// All of it.
+void store_to(Program& p, const Instr& in, Access& access, const Plane& taint = {});
+
 void run_chain(Program& p, const Instr& in);
 
 inline Value operand_list(const Program& p, const Instr& in, int i) {

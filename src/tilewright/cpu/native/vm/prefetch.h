@@ -25,6 +25,15 @@ class Prefetcher {
       __builtin_prefetch(reinterpret_cast<const char*>(range.begin), 0, 2);
     count_ -= range.begin >= range.end;
   }
+  // For a loop that asks for this many bytes as it goes. Null if few of them are wanted.
+  const char* take(int64_t bytes) {
+    if (!count_) return nullptr;
+    Range& range = ranges_[count_ - 1];
+    const int64_t begin = range.begin;
+    if (2 * (range.end - begin) < bytes) return nullptr;
+    count_ -= (range.begin += bytes) >= range.end;
+    return reinterpret_cast<const char*>(begin);
+  }
 
  private:
   static constexpr int kSites = 64, kRanges = 8, kLineBytes = 64;
