@@ -94,7 +94,13 @@ def test_a_norm_in_a_graph_starts_afresh_at_each_replay():
 
 @pytest.mark.parametrize(
     "others",
-    [lambda x: x[::2], lambda x: x[:0], lambda x: x.half(), lambda x: x.double(), lambda x: x.cpu()],
+    [
+        lambda x: x[::2],
+        lambda x: x[:0],
+        lambda x: x.half(),
+        lambda x: x.double(),
+        lambda x: x.cpu(),
+    ],
 )
 def test_other_lists_are_left_to_torch(others):
     xs = [x := torch.randn(64, device="cuda"), others(x)]

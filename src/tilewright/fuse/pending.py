@@ -17,7 +17,7 @@ MARKS = 4  # of an entry: a launch's grid, and its item of a `foreach` or -1
 
 
 class Entry(Protocol):
-    """A launch or a torch op, but for its marks and slots. Entries that are alike are one object."""
+    """A launch or a torch op, but for its marks and slots. Like entries are one object."""
 
     @property
     def slots(self) -> int: ...
@@ -53,7 +53,13 @@ class Pending:
         self.writes.frombytes(bytes([writes]) * (len(words) // 8))
 
     def add_tensors(
-        self, name: str, tensors: Sequence[Tensor], addresses: bytes, extents: bytes, *, writes: bool
+        self,
+        name: str,
+        tensors: Sequence[Tensor],
+        addresses: bytes,
+        extents: bytes,
+        *,
+        writes: bool,
     ) -> None:
         """They are dense. One alone may stand in several slots."""
         if addresses not in self._kept:

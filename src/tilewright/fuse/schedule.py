@@ -35,7 +35,7 @@ class Schedule:
 class _Key:
     """Its parts are long, so it is hashed once, and the layout by its digest."""
 
-    def __init__(self, parts: Hashable, digest: int, layout: bytes) -> None:
+    def __init__(self, parts: tuple[object, ...], digest: int, layout: bytes) -> None:
         self._all, self._hash = (parts, layout), hash((parts, digest))
 
     def __hash__(self) -> int:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tilewright.capture import deferral, tables
 from tilewright.capture.deferral import Run
-from tilewright.capture.scope import scopes
+from tilewright.capture.scope import Scope, scopes
 from tilewright.compat.callers import caller
-from tilewright.compat.fast.arguments import Shortcut, record_launch
+from tilewright.compat.fast.arguments import Journal, Shortcut, record_launch
 from tilewright.compat.fast.layouts import PLAIN, extent_bytes
 from tilewright.compat.torch.dispatch import mode_count
 from tilewright.compat.torch.schemas import run_op, schema_of
@@ -33,7 +33,9 @@ from tilewright.launch import Launch
 
 _MEMORY_SHARE = 8  # work is submitted once it keeps this part of the GPU's memory from being freed
 _MAX_LEFT_OUT = 20
-_ENOUGH_BYTES = 1 << 29  # that launches load. The GPU then needs longer than the host to submit them
+_ENOUGH_BYTES = (
+    1 << 29
+)  # that launches load. The GPU then needs longer than the host to submit them
 
 
 class Window:
@@ -46,7 +48,9 @@ class Window:
         self._left_out: dict[str, None] = {}
         self._interruption: str | None = None
         self._place = 0, 0  # the device and the stream of the work that is waiting
+        self._scopes: list[Scope] = []  # the checks that were open when it began
         self._pending: Pending | None = None
+        self._journal: Journal  # while there is such work
         self._error: BaseException | None = None  # of a submission that could not raise it
 
     @property

@@ -63,7 +63,8 @@ struct Values {
 int64_t kind_of(const Types& types, Object value, const Head& head) {
   if (types.is_tensor(value)) {
     const bool is_small = head.storage_bytes <= INT32_MAX;  // which AMD's back end assumes
-    return head.dtype << 32 | (head.device + 1) << 8 | is_small << 3 | !(head.address % 16) << 2 | 3;
+    return head.dtype << 32 | (head.device + 1) << 8 | is_small << 3 | !(head.address % 16) << 2 |
+           3;
   }
   int64_t number;
   if (!types.read_integer(value, number)) return types.type_of(value);
@@ -203,11 +204,12 @@ TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t
   *numbers.in_queue = was_in_queue;
   if (count <= 0) return count ? nullptr : shared(types.none);
   numbers.loaded_bytes += marks[0] * marks[1] * marks[2] * program_bytes;
-  const bool is_recorded = types.extend(part(kMarks), marks, sizeof marks) &&
-                           types.extend(part(kAllWords), words, 8 * count) &&
-                           types.extend(part(kExtents), words + count, 8 * count) &&
-                           types.extend(part(kAllWrites), PyBytes_AsString(field(kWrites)), count) &&
-                           !PyList_Append(part(kEntries), field(kEntry));
+  const bool is_recorded =
+      types.extend(part(kMarks), marks, sizeof marks) &&
+      types.extend(part(kAllWords), words, 8 * count) &&
+      types.extend(part(kExtents), words + count, 8 * count) &&
+      types.extend(part(kAllWrites), PyBytes_AsString(field(kWrites)), count) &&
+      !PyList_Append(part(kEntries), field(kEntry));
   return is_recorded ? shortcut.release() : nullptr;
 }
 
@@ -215,8 +217,10 @@ TW_EXPORT Object tw_pack_arguments(Object self, const Object* arguments, intptr_
   const Types& types = Types::of(self);
   Values values;
   int64_t words[2 * kMaxValues], device;
-  const bool is_read = values.add_all(types, arguments[0]) && types.read_integer(arguments[2], device);
-  const intptr_t count = is_read ? pack(types, values, arguments[1], device, arguments[3], words) : 0;
+  const bool is_read =
+      values.add_all(types, arguments[0]) && types.read_integer(arguments[2], device);
+  const intptr_t count =
+      is_read ? pack(types, values, arguments[1], device, arguments[3], words) : 0;
   return count < 0 ? nullptr : types.api->new_bytes(words, 16 * count);
 }
 

@@ -109,7 +109,9 @@ TW_EXPORT Object tw_read_layouts(const Interfaces* api, Object list) try {
   std::vector<int64_t> addresses(list[api->length_at]), layouts;
   layouts.reserve(6 * addresses.size());
   const auto put = [&](int64_t word) { return layouts.push_back(word), true; };
-  const auto visit = [&](int64_t at, Object item) { return reader.read(item, &addresses[at], put); };
+  const auto visit = [&](int64_t at, Object item) {
+    return reader.read(item, &addresses[at], put);
+  };
   if (!reader.each(list, visit)) return tw::Py_BuildValue("");
   const auto bytes = [](const std::vector<int64_t>& words) {
     return tw::PyBytes_FromStringAndSize(words.data(), 8 * words.size());

@@ -83,7 +83,7 @@ def _is_told_by_kind(value: Any) -> bool:
     return value.is_cuda if type(value) in PLAIN else type(value) in (int, float, bool, type(None))
 
 
-def _is_immutable(value: object) -> bool:
+def _is_immutable(value: Any) -> bool:
     if type(value) is tl.constexpr:
         return _is_immutable(value.value)
     return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, _IMMUTABLE)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from tilewright.compat import virtual_gpu
+from tilewright.compat.torch.dispatch import FOREACH_NORM, UNSCALE
 from tilewright.compat.triton.ir_kernel import compile_ir
 from tilewright.fuse.pointwise import folds
 from tilewright.fuse.pointwise.chain import BLOCK, unary_module
@@ -101,7 +103,7 @@ def norms_agree(order: float, dtype: torch.dtype, result_dtype: torch.dtype, dev
     lists = [moved[cut] for cut in cuts]
     return all(
         torch.equal(
-            torch.stack(torch.ops.aten._foreach_norm(lists, order, wanted)).cpu(),
+            torch.stack(FOREACH_NORM(lists, order, wanted)).cpu(),
             torch.from_numpy(np.array(ours)).to(wanted),
         )
         for wanted in {torch.float32, result_dtype}
@@ -113,7 +115,7 @@ def norm_as_torch_adds(values: np.ndarray, order: float, offset: int) -> np.floa
     combine = np.maximum if order == np.inf else np.add
 
     def in_rows(lanes: np.ndarray, *shape: int) -> np.ndarray:
-        return np.pad(lanes, (0, -len(lanes) % np.prod(shape))).reshape(-1, *shape)
+        return np.pad(lanes, (0, -len(lanes) % math.prod(shape))).reshape(-1, *shape)
 
     def of_block(rows: Sequence[np.ndarray] | np.ndarray) -> np.float32:
         lanes = functools.reduce(combine, rows).reshape(-1, folds.WARP).T
@@ -121,7 +123,7 @@ def norm_as_torch_adds(values: np.ndarray, order: float, offset: int) -> np.floa
             while len(lanes) > 1:
                 lanes = combine(*np.split(lanes, 2))
             lanes = lanes[0]
-        return lanes
+        return np.float32(lanes)
 
     partials, is_wide = [], not (offset | len(values)) % folds.SUMS
     for start in range(0, len(values), folds.CHUNK):
@@ -143,9 +145,7 @@ def unscaling_agrees(dtype: torch.dtype, device: int) -> bool:
         expected = (sample.float() * inverse).to(dtype), not sample.isfinite().all()
         moved, flag = sample.to(device, copy=True), flag.to(device)
         try:
-            torch.ops.aten._amp_foreach_non_finite_check_and_unscale_(
-                [moved], flag, inverse.to(device)
-            )
+            UNSCALE([moved], flag, inverse.to(device))
         except RuntimeError:
             return False
         same = np.array_equal(moved.float().cpu(), expected[0].float(), equal_nan=True)

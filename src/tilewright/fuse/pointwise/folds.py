@@ -41,7 +41,9 @@ def raise_unless(code: Builder, holds: Value, mask: Value, flag: Value) -> None:
     """One thread does it, since after an overflow every lane would."""
     one, zero = (code.integer(bit, Tile(mask.shape, I32)) for bit in (1, 0))
     fails = code.value("arith.select", [holds, zero, one], one.type)
-    fails = _reduced(code, "arith.ori", code.value("arith.select", [mask, fails, zero], one.type), 0)
+    fails = _reduced(
+        code, "arith.ori", code.value("arith.select", [mask, fails, zero], one.type), 0
+    )
     any_fails = code.compare("ne", fails, code.integer(0, I32))
     code.value("tt.atomic_rmw", [flag, _float(code, 1), any_fails], F32, _EXCHANGE)
 
@@ -95,7 +97,9 @@ def _in_turn(code: Builder, combine: str, values: Value, axis: int) -> Value:
     places = code.spread(code.indices(code.integer(0), SUMS), [axis], values.shape)
     zeros, parts = _float(code, 0, values.shape), []
     for place in range(1, SUMS):
-        wanted = code.compare("sle" if place == 1 else "eq", places, code.integer(place, places.type))
+        wanted = code.compare(
+            "sle" if place == 1 else "eq", places, code.integer(place, places.type)
+        )
         picked = code.value("arith.select", [wanted, values, zeros], values.type)
         parts.append(_reduced(code, combine, picked, axis))
     return code.value(combine, [code.value(combine, parts[:2]), parts[2]])

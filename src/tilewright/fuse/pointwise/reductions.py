@@ -14,6 +14,7 @@ from torch import Tensor
 from tilewright.compat import virtual_gpu
 from tilewright.compat.fast.allocation import new_tensors
 from tilewright.compat.fast.layouts import is_dense, pairs_meet, read_layouts
+from tilewright.compat.torch.dispatch import FOREACH_NORM, UNSCALE
 from tilewright.compat.torch.schemas import schema_of
 from tilewright.fuse.order import Span
 from tilewright.fuse.pending import Pending
@@ -25,9 +26,7 @@ from tilewright.fuse.pointwise.recognise import is_plain
 from tilewright.fuse.work import MAX_PROGRAMS, Cell, Memory, Step, Work
 from tilewright.ir.location import Frame
 
-_NORM = torch.ops.aten._foreach_norm.Scalar
-_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-OPS = frozenset({_NORM, _UNSCALE})
+OPS = frozenset({FOREACH_NORM, UNSCALE})
 
 _MAX_LISTS = 256
 _FLOAT_BYTES = array("q", [4]).tobytes()
@@ -160,7 +159,7 @@ def find(
         _lists[read.key] = _list_of(tensors, device)
     if not (known := _lists.get(read.key)):
         return _UNFIT
-    if op is _NORM:
+    if op is FOREACH_NORM:
         order, dtype = given.get("ord", 2), given.get("dtype") or known.dtype
         if order not in folds.NORM_FORMULAS or dtype not in (known.dtype, torch.float32):
             return f"it has ord={order} and dtype={dtype}"
@@ -186,7 +185,9 @@ def find(
 def _list_of(tensors: list[Tensor], device: int) -> _List | None:
     """Torch has another kernel, with another order, for any other list."""
     dtype, counts = tensors[0].dtype, [each.numel() for each in tensors]
-    if not all(is_plain(each, device) and each.dtype is dtype and is_dense(each) for each in tensors):
+    if not all(
+        is_plain(each, device) and each.dtype is dtype and is_dense(each) for each in tensors
+    ):
         return None
     if min(counts) == 0 or max(counts) > MAX_PROGRAMS * BLOCK:
         return None
