@@ -180,3 +180,22 @@ def test_one_pair_of_a_list_that_overlaps_in_part_leaves_it_to_torch(count):
     others[2] = rows.view(-1)[17:25]
     with pytest.raises(RuntimeError, match="single memory location"):
         fused()
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda xs: torch._foreach_add_(xs, 1),
+        lambda xs: torch._foreach_add_(xs + xs[:1], torch.tensor(1.0), alpha=1.0),
+        lambda xs: torch._foreach_add_(xs, torch.tensor(1.0), alpha=2.0),
+        lambda xs: torch._foreach_add_(xs, xs[1][...], alpha=1.0),
+        lambda xs: torch._foreach_add_([xs[0], xs[1][None], xs[2].view(torch.int32)], 1),
+    ],
+)
+def test_counts_on_the_host_advance_as_in_torch(add):
+    results = []
+    for run in add, tw.fuse(add):
+        counts = [torch.tensor(each) for each in (0.1, 1.0, 2.0**24)]
+        run(counts)
+        results.append([(each.item(), each._version > 0) for each in counts])
+    assert results[0] == results[1]

@@ -21,7 +21,7 @@ from tilewright.capture.scope import scopes
 from tilewright.compat import hooks, virtual_gpu
 from tilewright.compat.callers import caller, remembering_caller
 from tilewright.compat.fast import interposition
-from tilewright.compat.fast.arguments import Shortcut, float_on_cpu
+from tilewright.compat.fast.arguments import Shortcut, step_count
 from tilewright.compat.seam import Handler, Hook, Rank, handling
 from tilewright.compat.torch.dispatch import (
     ITEM,
@@ -175,7 +175,7 @@ def _to_queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 @never_traced
 def _step_count(inner: Any, count: Any) -> Any:
     """Torch's optimizers read two a tensor, which through a dispatch mode is slow."""
-    return float_on_cpu(count) or inner(count)
+    return step_count(count)
 
 
 def _after_flush(cause: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -252,7 +252,14 @@ _ON_VIRTUAL_GPU = _HANDLERS | {
     hooks.SYNCHRONIZE: functools.partial(_after_flush, "a synchronisation")
 }
 
-_interposition = Shared(lambda: interposition.observing(interrupt))
+
+@contextlib.contextmanager
+def _around_users_code() -> Iterator[None]:
+    with interposition.observing(interrupt), hooks.ADAM_STEP_COUNT.set_to(step_count):
+        yield
+
+
+_interposition = Shared(_around_users_code)
 
 
 def as_scalar(value: Any) -> Any:

@@ -72,6 +72,7 @@ TORCH_CHECK = Hook("torch", "_check")
 AUTOGRAD_APPLY = Attribute("torch.autograd.function:_SingleLevelFunction", "apply")
 SYNCHRONIZE = Hook("torch:_C", "_cuda_synchronize")
 OPTIMIZER_STEP_COUNT = Hook("torch.optim.optimizer", "_get_value", everywhere=True)
+ADAM_STEP_COUNT = Attribute("torch.optim.adam", "_get_value")  # the same, with no call in between
 UNWRAP_DTENSORS = Hook("torch.testing._comparison", "_unwrap_dtensor_for_comparison", optional=True)
 GRAPH_BEGIN = Hook("torch.cuda:CUDAGraph", "capture_begin")
 GRAPH_END = Hook("torch.cuda:CUDAGraph", "capture_end")

@@ -38,7 +38,7 @@ class Pending:
         self.views: dict[int, Callable[[], Pointer]] = {}  # only if launches are inspected
         self.by_address: dict[int, Any] = {}  # storages, which keep the memory from being reused
         self._kept: set[bytes] = set()  # the lists of addresses that are in it
-        self.storages: list[object] = []  # likewise, of launches, which always need their tensors
+        self.storages: list[object] = []  # likewise, of tensors that are needed in any case
         self.temporaries: list[int] = []  # the addresses of results that are yet to be computed
         self.allocated_bytes = 0
 
@@ -62,12 +62,16 @@ class Pending:
         writes: bool,
     ) -> None:
         """They are dense. One alone may stand in several slots."""
+        is_inspected = tables.launches_are_inspected()
         if addresses not in self._kept:
             self._kept.add(addresses)
             storages = map(Tensor.untyped_storage, tensors)
-            self.by_address.update(zip(array("q", addresses), storages, strict=True))
+            if self.temporaries or is_inspected:
+                self.by_address.update(zip(array("q", addresses), storages, strict=True))
+            else:  # which is quicker
+                self.storages += storages
         shared = len(extents) // len(addresses)
-        if tables.launches_are_inspected():
+        if is_inspected:
             for item, tensor in enumerate([*tensors] * shared):
                 layout = f"{name}[{item}]", tensor.data_ptr(), tensor.dtype, tensor.numel()
                 view = functools.partial(_flat_view, *layout, self.by_address)

@@ -25,7 +25,7 @@ from tilewright.fuse.body import binding_of
 from tilewright.fuse.calls import defer_launch
 from tilewright.fuse.explain import Fusion, Made, made_of, op_text, place_text
 from tilewright.fuse.pending import Pending
-from tilewright.fuse.pointwise import ops, reductions
+from tilewright.fuse.pointwise import counts, ops, reductions
 from tilewright.fuse.schedule import schedule_of
 from tilewright.fuse.work import Call, Work
 from tilewright.hardware import Gpu, gpu_from_properties
@@ -106,6 +106,8 @@ class Window:
                 result = found.defer(self._pending_on(device, raw_stream(device)), caller())
                 self._limit_memory()
             return result
+        if found is None and not is_observed and counts.advanced(op, args, kwargs):
+            return None
         if found and len(self._left_out) < _MAX_LEFT_OUT:
             self._left_out[f"{op_text(op.__name__, caller())}: {found}"] = None
         with deferral.lock:

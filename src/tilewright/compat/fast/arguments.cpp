@@ -16,6 +16,7 @@ struct Types {
   const Interfaces* api;
   int64_t parameter, integer, real, boolean, text, tuple;
   Object none, untyped_storage, frombytes;  // the last two are names
+  Object get_value;                         // torch's function
   int64_t float32;                          // torch's number for it
 
   static const Types& of(Object self) { return *reinterpret_cast<const Types*>(self[data_at]); }
@@ -224,12 +225,13 @@ TW_EXPORT Object tw_pack_arguments(Object self, const Object* arguments, intptr_
   return count < 0 ? nullptr : types.api->new_bytes(words, 16 * count);
 }
 
-TW_EXPORT Object tw_float_on_cpu(Object self, const Object* arguments, intptr_t) {
+TW_EXPORT Object tw_step_count(Object self, const Object* arguments, intptr_t) {
   const Types& types = Types::of(self);
   Head head;
   const bool is_one = types.read_tensor(arguments[0], head) && head.device < 0 &&
                       head.dtype == types.float32 && !head.dim && head.span_bytes == sizeof(float);
-  return PyFloat_FromDouble(is_one ? *reinterpret_cast<const float*>(head.address) : 0);
+  return is_one ? PyFloat_FromDouble(*reinterpret_cast<const float*>(head.address))
+                : PyObject_CallFunctionObjArgs(types.get_value, arguments[0], nullptr);
 }
 
 }  // namespace tw

@@ -51,13 +51,17 @@ class Journal(NamedTuple):
     numbers: Numbers
 
 
+def _get_value(count: Any) -> Any:
+    return count.item() if isinstance(count, torch.Tensor) else count
+
+
 def _function(name: str) -> Callable[..., Any]:
-    known = map(id, (torch.nn.Parameter, int, float, bool, str, tuple, None, *_NAMES))
+    known = map(id, (torch.nn.Parameter, int, float, bool, str, tuple, None, *_NAMES, _get_value))
     return builtin(name, *known, shims().aoti_torch_dtype_float32())
 
 
-# Zero unless the value is one float32 on the CPU.
-float_on_cpu: Callable[[Any], float] = _function("tw_float_on_cpu")
+# As `_get_value` in torch's optimizers, but a float32 on the CPU is read with no op.
+step_count: Callable[[Any], Any] = _function("tw_step_count")
 
 # Of a function, its caller, Triton's `debug`, `args` and `kwargs`. It has the addresses of the
 # first three and of the keywords, and is empty if a tensor cannot be read.

@@ -167,6 +167,11 @@ TW_EXPORT int64_t tw_pairs_meet(const int64_t* begins, const int64_t* extents,
   return false;
 }
 
+// Adds to the float at each address.
+TW_EXPORT void tw_add_to_floats(float* const* addresses, int64_t count, float number) {
+  for (int64_t at = 0; at < count; ++at) *addresses[at] += number;
+}
+
 // A digest, and bytes with three words for each span: its extent, the first span of the cluster
 // that overlaps it, and its distance from that one, with whether it is aligned.
 TW_EXPORT Object tw_overlaps(const int64_t* begins, const int64_t* extents, int64_t count) try {

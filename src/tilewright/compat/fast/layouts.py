@@ -4,7 +4,7 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable
-from ctypes import c_char_p, c_int64, c_void_p, py_object
+from ctypes import c_char_p, c_float, c_int64, c_void_p, py_object
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ _SIGNATURES = {
     "tw_follow_tensors": (c_int64, c_void_p, c_void_p, c_void_p, py_object),
     "tw_are_same": (c_int64, c_void_p, py_object, py_object),
     "tw_meets_span": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_int64),
+    "tw_add_to_floats": (None, c_char_p, c_int64, c_float),
     "tw_overlaps": (py_object, c_void_p, c_void_p, c_int64),
     "tw_any_overlap": (c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_void_p, c_int64),
 }
@@ -74,6 +75,22 @@ def read_layouts(values: list[Any]) -> Layouts | None:
 def pairs_meet(begins: bytes, extents: bytes, other_begins: bytes, other_extents: bytes) -> bool:
     """Whether any span meets the other one with its index. Each argument has a word for each."""
     return _library().tw_pairs_meet(begins, extents, other_begins, other_extents, len(begins) // 8)
+
+
+def add_to_scalars(tensors: list[Any], number: float, source: int) -> bool:
+    """In place, if each is a plain 0-d float32 on the CPU, and none lies at `source`."""
+    read = read_layouts(tensors)
+    if not read or read.without_memory or read.may_be_negated:
+        return False
+    if array("q", [source]).tobytes() in read.addresses:
+        return False
+    first = tensors[0]
+    is_scalar = first.is_cpu and first.dtype is torch.float32 and not first.dim()
+    if not is_scalar or read.key != read.key[:16] * len(tensors):  # a dtype and device, and a rank
+        return False
+    _library().tw_add_to_floats(read.addresses, len(tensors), number)
+    torch.autograd.graph.increment_version(tensors)
+    return True
 
 
 def tensor_follower(layouts: bytes, addresses: np.ndarray) -> Callable[[list[Any]], int]:

@@ -28,6 +28,7 @@ int PyObject_RichCompareBool(Object left, Object right, int comparison);
 Object PyObject_CallMethodObjArgs(Object owner, Object name, ...);
 Object Py_BuildValue(const char* format, ...);
 Object PyErr_NoMemory();
+Object PyObject_CallFunctionObjArgs(Object function, ...);
 void Py_IncRef(Object);
 void Py_DecRef(Object);
 }

@@ -12,6 +12,7 @@ from tilewright.compat.torch.dynamo import never_traced
 OpHandler = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 ITEM = torch.ops.aten._local_scalar_dense.default
+FOREACH_ADDS = torch.ops.aten._foreach_add_.Tensor, torch.ops.aten._foreach_add_.Scalar
 FOREACH_NORM = torch.ops.aten._foreach_norm.Scalar
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 backward_pass = torch._C._current_graph_task_id  # -1 outside any
