@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import tilewright as tw
+
 has_block_pointers = pytest.mark.skipif(
     tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9), reason="Triton 3.9 dropped them"
 )
@@ -198,3 +200,29 @@ def test_descriptors_gather_and_scatter_rows():
     rows = torch.tensor([3, 3, 0, 9, 10, 1, 11, 2], dtype=torch.int32, device="cuda")
     kernel[(1,)](*(TensorDescriptor.from_tensor(t, [1, 16]) for t in (x, out)), rows)
     assert torch.equal(out, padded(x, 12, 24, 0)[rows, 8:].flip(0))
+
+
+@triton.jit
+def accumulate_rows(values, targets, out, seen, PEEK: tl.constexpr):
+    program, columns = tl.program_id(0), tl.arange(0, 64)[None, :]
+    rows = program * 16 + tl.arange(0, 16)[:, None]
+    tl.atomic_add(
+        out + tl.load(targets + rows) * 64 + columns, tl.load(values + rows * 64 + columns)
+    )
+    if PEEK and program % 7 == 0:
+        tl.store(seen + program, tl.atomic_add(out, 0.0))
+
+
+@pytest.mark.parametrize("peek", [False, True])
+def test_threads_add_floats_in_the_order_of_the_programs(gpu, peek):
+    results = []
+    for threads in 1, 3:
+        with tw.check(threads=threads) as report:
+            torch.manual_seed(0)
+            values = torch.randn(32000, 64, device="cuda")
+            targets = torch.randint(5, (32000,), device="cuda")
+            out, seen = torch.zeros(5 * 64, device="cuda"), torch.zeros(2000, device="cuda")
+            accumulate_rows[(2000,)](values, targets, out, seen, peek)
+            results.append(torch.cat([out, seen]).cpu())
+        assert not report.findings
+    assert torch.equal(*results)

@@ -195,6 +195,10 @@ void Launch::run_pass(Pass which) {
   workers_.assign(first && !cooperative ? settings.threads : 1, {});
   if ((noting_ = settings.ordered && which == Pass::footprints))
     touches_ = std::vector<Touches>(workers_.size());
+  updates_may_be_late = workers_.size() > 1 && !settings.wild_uses &&
+                        std::ranges::none_of(storages, [](const Storage& storage) {
+                          return storage.uses & (kReads | kUpdates) && storage.has_marks();
+                        });
   if (cooperative) return take_turns();
   std::deque<Task> helpers;
   for (size_t worker = 1; worker < workers_.size(); worker++)

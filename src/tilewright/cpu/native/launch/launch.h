@@ -94,7 +94,8 @@ class Launch {
   AcceptedFaults accepted;
   std::unique_ptr<Recorder> recorder;  // if the launch is traced
   bool cooperative = false;  // programs may wait for each other, so they take turns on one thread
-  int64_t changes = 0;       // writes so far that changed memory which such programs poll
+  bool updates_may_be_late = false;  // there are several threads, and no unwritten value to meet
+  int64_t changes = 0;               // writes so far that changed memory which such programs poll
   std::atomic<bool> stopped = false, out_of_memory = false;
   std::atomic<bool> unwritten_index = false;  // a load's address or mask is of unwritten values
   std::atomic<bool> needs_threads = false;  // lanes conflict, and only the compiled kernel can tell
@@ -134,6 +135,7 @@ class Launch {
   std::mutex lock_;  // guards the tables above, the results, and the hand-out of programs
   std::condition_variable turn_passed_;
   int64_t next_position_ = 0;
+  std::atomic<int64_t> shares_taken_ = 0;
   struct alignas(64) Worker {
     int64_t position = INT64_MAX;  // where its current share of programs begins
     bool has_turn = false;

@@ -1,5 +1,6 @@
 // The two ways in which a launch hands out its programs.
 #include <chrono>
+#include <thread>
 
 #include "launch/launch.h"
 
@@ -23,6 +24,7 @@ void Launch::work(int worker) try {
     me.position = first < last ? first : INT64_MAX;
     me.has_turn = false;
     guard.unlock();
+    shares_taken_++;
     turn_passed_.notify_all();
     if (first == last) return;
     const auto began = Steady::now();
@@ -33,7 +35,7 @@ void Launch::work(int worker) try {
         program.resume();
       } catch (const Stopped&) {
         // An earlier program might hang too, and then it is the one to report.
-        wait_for_turn(worker);
+        program.take_turn();
         retire(program);
         return stop();
       }
@@ -42,8 +44,9 @@ void Launch::work(int worker) try {
       if (gives_up) return stop();
     }
     commit(footprints);
-    done += last - first;
     const bool brief = Steady::now() - began < 100us;
+    if (!program.updates.empty()) program.take_turn();
+    done += last - first;
     // Shares shrink toward the end, so that the threads finish together.
     share =
         std::min<int64_t>(brief ? share * 2 : share / 2, (total - last) / (2 * workers_.size()));
@@ -59,10 +62,20 @@ void Launch::wait_for_turn(int worker) {
   Worker& me = workers_[worker];
   if (me.has_turn || workers_.size() == 1) return;
   const auto began = Steady::now();
+  const auto is_over = [&] {
+    return stopped || std::ranges::all_of(workers_, [&](const Worker& other) {
+             return other.position >= me.position;
+           });
+  };
   std::unique_lock guard(lock_);
-  turn_passed_.wait(guard, [&] {
-    return stopped || std::ranges::min(workers_, {}, &Worker::position).position == me.position;
-  });
+  // A turn is often shorter than it takes to wake a thread.
+  while (!is_over() && Steady::now() - began < 200us) {
+    const int64_t seen = shares_taken_;
+    guard.unlock();
+    while (shares_taken_ == seen && Steady::now() - began < 200us) std::this_thread::yield();
+    guard.lock();
+  }
+  turn_passed_.wait(guard, is_over);
   if (stopped) throw Stopped{};
   me.has_turn = true;
   me.waited += Steady::now() - began;

@@ -48,7 +48,8 @@ Access::Access(Program& p, const Instr& in, Touch touch, bool in_order)
                      !mask_.exact && !pointer_.owners && !p.launch.settings.per_lane;
   if (plain) find_runs(in_order);
   if (!plain || !runs_keep_hint()) find_runs_by_lane();
-  if (!std::ranges::all_of(runs, [&](const Run& run) { return is_valid(run); })) sift_runs();
+  if (!hull_is_valid() && !std::ranges::all_of(runs, [&](const Run& run) { return is_valid(run); }))
+    sift_runs();
   for (const Fault& fault : faults_) p.report(fault);
   if (Touches* touches = p.launch.touches(p.worker); touches && !(in.flags & kAddressOnly)) {
     // To other launches, an atomic with the scope of one program is as a plain write.
@@ -293,6 +294,19 @@ inline bool Access::is_valid(const Run& run) const {
   return run.region && run.region->storage->holds(run.address, bytes) &&
          (run.stray ||
           (!(run.address & (size - 1)) && run.region->view.contains(run.address, bytes)));
+}
+
+// For many runs, a quicker test that is enough in a dense tensor.
+bool Access::hull_is_valid() const {
+  if (runs.size() < 4 || !only_storage() || !pointer_.region->view.dense()) return false;
+  uint64_t low = UINT64_MAX, high = 0, bits = 0;
+  for (const Run& run : runs) {
+    low = std::min<uint64_t>(low, run.address);
+    high = std::max<uint64_t>(high, run.address + uint64_t(run.count * size));
+    bits |= run.address;
+  }
+  return !(bits >> 62 | (bits & (size - 1))) && only_storage()->holds(low, high - low) &&
+         pointer_.region->view.contains(low, high - low);
 }
 
 void Access::sift_runs() {

@@ -19,6 +19,10 @@ class Access {
   // For an instruction that moves no data: whether the corners of the tile prove it valid.
   static bool corners_suffice(const Program& p, const Instr& in);
 
+  // The storage of all the runs, if they are sure to have the same one.
+  Storage* only_storage() const {
+    return pointer_.region && !pointer_.owners ? pointer_.region->storage : nullptr;
+  }
   // Stores the lanes at `from`, which lie `lane_step` apart.
   void write(const Run& run, const char* from) const;
   // The taint that the access itself gives a loaded lane.
@@ -43,6 +47,7 @@ class Access {
   void find_runs_by_lane();
   void check_hint(const int64_t* addresses, const uint8_t* live);
   bool is_valid(const Run& run) const;
+  bool hull_is_valid() const;
   bool accepted(Reason reason) const;
   void sift_runs();
   void note_stray_lane(int64_t lane, Region* region);

@@ -48,6 +48,7 @@ uint64_t poison_bits(int64_t poison, int64_t size, int64_t offset) {
 }  // namespace
 
 Plane read_marks(Program& p, const Instr& in, Access& access) {
+  if (const Storage* only = access.only_storage(); only && !only->has_marks()) return {};
   Suspects suspects;
   Plane defined;
   each_marked_lane(access, [&](const Run& run, int64_t lane, int64_t at, Mark mark) {
@@ -83,6 +84,10 @@ void write_marks(Program& p, const Instr& in, const Access& access, const Plane&
                  const Plane& defined) {
   const Shape& shape = access.shape;
   const bool any = all_bits(taint, shape) & p.causes.unwritten;
+  if (Storage* only = access.only_storage(); only && !any && !only->has_marks()) {
+    if (!access.runs.empty()) only->note_store(p.launch.settings.origin + in.site);
+    return;
+  }
   const Plane lanes = any ? expand(taint, shape, shape.dims) : Plane();
   const Plane known = any && defined ? expand(defined, shape, shape.dims) : Plane();
   auto mark_for = [&](uint32_t bits) {

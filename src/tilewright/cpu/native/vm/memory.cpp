@@ -73,16 +73,6 @@ void prefetch_next(Program& p, const Instr& in, const Access& access) {
     p.prefetcher.follow(in.site, first.address, bytes);
 }
 
-// The processor cannot foresee short runs that lie apart, such as the rows of a tile.
-void prefetch_later_run(const Access& access, const Run& run) {
-  constexpr int kRunsAhead = 6, kMaxBytes = 256;
-  if (&access.runs.back() - &run < kRunsAhead) return;
-  const Run& later = (&run)[kRunsAhead];
-  const int64_t bytes = std::min<int64_t>(later.count * access.size, kMaxBytes);
-  for (int64_t offset = 0; offset < bytes; offset += 64)
-    __builtin_prefetch(at(later.address + offset));
-}
-
 // Gives `other` to the lanes that are in no run, and perhaps to more.
 void fill_gaps(const Plane& tile, const Access& access, const Plane& other) {
   const int64_t step = bool(other.vary), width = tile.width;
@@ -115,7 +105,8 @@ Plane fetch(const Access& access, const Value& other, Convert convert = nullptr)
         convert ? to_lanes(other, access.type, own, own.dims) : encode(other, access.type, own));
   }
   for (const Run& run : access.runs) {
-    prefetch_later_run(access, run);
+    if (constexpr int kAhead = 6; &access.runs.back() - &run >= kAhead)
+      prefetch_start(at((&run)[kAhead].address), (&run)[kAhead].count * access.size);
     char* to = tile.as() + run.lane * width;
     if (convert) convert(to, at(run.address), run.count);
     else copy_lanes(to, access.lane_step, at(run.address), 1, run.count, width);
@@ -145,7 +136,7 @@ bool load_scattered(Program& p, const Instr& in) {
 
 void load_lanes(Program& p, const Instr& in) {
   if (check_address_only(p, in, Touch::read) || load_scattered(p, in)) return;
-  if (in.flags & kAtomic) p.launch.wait_for_turn(p.worker);
+  if (in.flags & kAtomic) p.take_turn();
   Access access(p, in, Touch::read, false);
   const Shape& shape = access.shape;
   const bool whole = access.covered == shape.lanes;
@@ -252,22 +243,19 @@ void apply_atomic(Program& p, const Instr& in, const Access& access, const Plane
   }
 }
 
-// The same, where nothing needs what memory held before. False if it cannot be done so.
-bool accumulate(Program& p, const Instr& in, const Access& access) {
+// Whether it can be one of the `Updates`. A stray run may not be aligned.
+bool only_accumulates(const Program& p, const Instr& in, const Access& access) {
   const bool is_unread = in.results.empty() || std::ranges::count(in.dying, in.results[0]);
-  if (!is_unread || !in.kernel || access.type != lane_type(access.type) || p.launch.cooperative ||
-      p.launch.settings.watch_finite || p.launch.settings.per_lane)
-    return false;
-  if (std::ranges::any_of(access.runs, &Run::stray)) return false;  // it may not be aligned
-  const Plane values = to_lanes(p.operand(in, 2), access.type, access.shape, access.shape.dims);
-  const Plane result(access.shape, access.size);
-  for (const Run& run : access.runs) {
-    prefetch_later_run(access, run);
-    const void* inputs[] = {at(run.address), values.as() + run.lane * access.size};
-    in.kernel(result.as(), inputs, run.count);
-    access.write(run, result.as());
-  }
-  return true;
+  return is_unread && in.kernel && access.type == lane_type(access.type) && !p.launch.cooperative &&
+         !p.launch.settings.watch_finite && !p.launch.settings.per_lane &&
+         std::ranges::none_of(access.runs, &Run::stray);
+}
+
+// Whether nothing but other atomics could tell when it is applied.
+bool may_be_late(const Program& p, const Instr& in) {
+  const Region* region = p.operand(in, 0).region;
+  return p.launch.updates_may_be_late && region && !p.operand(in, 0).owners &&
+         !(region->storage->uses & (kReads | kWrites));
 }
 
 // Taints the lanes whose update took finite numbers to an infinity.
@@ -291,7 +279,7 @@ bool update_scattered(Program& p, const Instr& in) {
     return false;
   const Scattered scattered(p, in);
   if (!scattered) return false;
-  p.launch.wait_for_turn(p.worker);
+  p.take_turn();
   scattered.before_write(*p.operand(in, 0).region->storage, memory_bytes(type));
   if (Touches* touches = p.launch.touches(p.worker))
     touches->add(p, in, Touch::update, scattered, memory_bytes(type));
@@ -319,15 +307,21 @@ void atomic(Program& p, const Instr& in) {
   const Shape& shape = p.operand_shape(in, 0);
   if (in.operands.size() > 3) stored = merge_taint(stored, use_stored(p, in, 3), shape);
   Access access(p, in, Touch::update, true);
-  if (!access.runs.empty()) p.launch.wait_for_turn(p.worker);
+  const bool accumulates = only_accumulates(p, in, access),
+             is_late = accumulates && may_be_late(p, in);
+  if (!access.runs.empty() && !is_late) p.take_turn();
   read_marks(p, in, access);
   p.lanes.watch(in, access, Touch::update, nullptr);
   watch_races(p, in, access, Touch::update, nullptr);
   // One thread does a scalar atomic, and hands the result to the others across a barrier.
   if (!shape.rank && in.flags & kAcquire) p.lanes.fence(Fence::barrier);
   Plane old;
-  if (!accumulate(p, in, access))
+  if (!accumulates) {
     apply_atomic(p, in, access, old = Plane::zeros(shape, access.size));
+  } else if (!access.runs.empty()) {
+    p.updates.add(access, in.kernel, to_lanes(p.operand(in, 2), access.type, shape, shape.dims));
+    if (!is_late || p.updates.full()) p.take_turn();
+  }
   if (in.detail != "xchg") p.use(all_bits(access.taint, shape), in, Sink::store);
   if (!stored && access.taint && (in.detail == "and" || in.detail == "or"))
     define_bits(p, in, access);

@@ -6,6 +6,11 @@
 
 namespace tw {
 
+// The processor cannot foresee short runs that lie apart, such as the rows of a tile.
+inline void prefetch_start(const char* run, int64_t bytes) {
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 256); at += 64) __builtin_prefetch(run + at);
+}
+
 class Prefetcher {
  public:
   // Expects the access after this one at the same site to lie as far on again.

@@ -136,6 +136,11 @@ void Program::mute() {
   launch.mark_all_incomplete();
 }
 
+void Program::take_turn() {
+  launch.wait_for_turn(worker);
+  updates.apply();
+}
+
 void Program::count_step(const Instr& loop) {
   if (launch.stopped.load(std::memory_order_relaxed)) throw Stopped{};
   if (++steps_ <= launch.settings.max_steps) return;

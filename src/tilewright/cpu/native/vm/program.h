@@ -8,6 +8,7 @@
 #include "vm/code.h"
 #include "vm/prefetch.h"
 #include "vm/taint.h"
+#include "vm/updates.h"
 
 namespace tw {
 
@@ -74,6 +75,8 @@ class Program {
   void use(uint32_t bits, const Instr& in, Sink sink);
   // Whatever the program does next is a symptom of a fault that has been reported.
   void mute();
+  // Waits until all earlier programs have ended, and applies the updates.
+  void take_turn();
   void count_step(const Instr& loop);
 
   Launch& launch;
@@ -90,6 +93,7 @@ class Program {
   FootprintLog footprint;
   LaneLog lanes;
   Prefetcher prefetcher;
+  Updates updates;        // of earlier programs on its thread too
   bool is_early = false;  // its launch is a dependent one, and it has not yet waited
   bool has_signalled = false;
   bool in_combiner = false;
