@@ -30,3 +30,20 @@ def test_each_piece_is_just_after_the_last_that_it_conflicts_with(seed):
         earlier = zip(pieces, expected, strict=False)
         expected.append(max((level + 1 for p, level in earlier if conflict(p, later)), default=0))
     assert order_of(pieces).levels == expected
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_pieces_that_conflict_are_in_order_or_in_one_chain(seed):
+    rng = random.Random(seed)
+
+    def span(writes):
+        begin = 10 * rng.randrange(12)
+        return Span(begin, begin + 10, writes, "", begin if rng.random() < 0.85 else None)
+
+    pieces = [[span(rng.random() < 0.7), *[span(False)][: rng.randrange(2)]] for _ in range(25)]
+    order = order_of(pieces)
+    for (a, first), (b, second) in itertools.combinations(enumerate(pieces), 2):
+        clashes = [(x, y) for x in first for y in second if conflict([x], [y])]
+        if clashes and order.levels[a] >= order.levels[b]:
+            assert order.levels[a] == order.levels[b] and order.chains[a] == order.chains[b]
+            assert all(x.lanes is not None and x.lanes == y.lanes for x, y in clashes)

@@ -1,5 +1,6 @@
 """Torch's pointwise ops join a fused launch, with the bits that they have by themselves."""
 
+import contextlib
 import re
 
 import pytest
@@ -178,8 +179,9 @@ def test_one_pair_of_a_list_that_overlaps_in_part_leaves_it_to_torch(count):
     fused()
     assert fused.launches == 1
     others[2] = rows.view(-1)[17:25]
-    with pytest.raises(RuntimeError, match="single memory location"):
+    with contextlib.suppress(RuntimeError):  # torch refuses it on the CPU, and not on a GPU
         fused()
+    assert fused.launches == 0 and "its operands overlap in part" in fused.explain()
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_unscaling_clipping_and_an_update_take_two_passes():
         grads = [param.grad for param in params]
         unscale_(grads, found_inf, scalar(0.25))
         norm = torch.nn.utils.clip_grad_norm_(params, 1.0)
+        torch._foreach_mul_(params, 0.9)  # needs no norm, but must not take a pass of its own
         torch._foreach_add_(params, grads, alpha=-0.1)
         return torch.cat([norm[None], found_inf[None], *params, *grads])
 
@@ -65,7 +66,7 @@ def test_unscaling_clipping_and_an_update_take_two_passes():
         torch.testing.assert_close(*results, equal_nan=True)
         assert results[1][1].item() == (bad != 1)
         first, *_, last = fused.explain().split("launch ")[1:]
-        assert "unscale_, _foreach_norm" in first and "_foreach_mul_, _foreach_add_" in last
+        assert "unscale_, _foreach_norm" in first and "_mul_, _foreach_mul_, _foreach_add_" in last
         assert fused.launches == 3  # one has only the scalar that the gradients are multiplied by
 
 

@@ -1,5 +1,6 @@
 """Sorts work into levels, such that the pieces of one level may run in any order, or at once."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -54,7 +55,7 @@ def contested(
 
 
 def order_of(pieces: Sequence[Sequence[Span]]) -> Order:
-    """Puts each piece as early as those before it allow."""
+    """Puts each piece as early as those before it allow, unless it can join a later chain."""
     order = Order([0] * len(pieces), list(range(len(pieces))))
     levels, sizes = order.levels, [1] * len(pieces)
 
@@ -63,7 +64,9 @@ def order_of(pieces: Sequence[Sequence[Span]]) -> Order:
             piece = order.chains[piece]
         return piece
 
+    everything: list[Conflict] = []
     for later, conflicts in _conflicts(pieces):
+        everything += conflicts
         cause = max(conflicts, key=lambda c: levels[c.earlier] + (not _lane_for_lane(c)))
         level = levels[cause.earlier] + (not _lane_for_lane(cause))
         joined = {chain_of(c.earlier) for c in conflicts if levels[c.earlier] == level}
@@ -73,11 +76,35 @@ def order_of(pieces: Sequence[Sequence[Span]]) -> Order:
         for chain in joined:
             order.chains[chain] = later
             sizes[later] += sizes[chain]
-        order.awaited.update(c.earlier for c in conflicts if levels[c.earlier] < level)
         if levels[cause.earlier] < level:
             order.causes.setdefault(level, cause)
     order.chains = list(map(chain_of, range(len(pieces))))
+    _sink(order, sizes, [c for c in everything if levels[c.earlier] < levels[c.later]])
+    order.awaited = {c.earlier for c in everything if levels[c.earlier] < levels[c.later]}
     return order
+
+
+def _sink(order: Order, sizes: list[int], crossing: Sequence[Conflict]) -> None:
+    """Joins a chain to the one that next needs it, which saves a pass over their elements."""
+    levels, chains = order.levels, order.chains
+    followers: dict[int, list[Conflict]] = defaultdict(list)
+    for conflict in crossing:
+        followers[chains[conflict.earlier]].append(conflict)
+    moved: dict[int, int] = {}  # those of later levels first, so none moves twice
+
+    def chain_of(piece: int) -> int:
+        return moved.get(chains[piece], chains[piece])
+
+    for chain in sorted(followers, key=levels.__getitem__, reverse=True):
+        target = min((chain_of(c.later) for c in followers[chain]), key=levels.__getitem__)
+        soonest = (c for c in followers[chain] if levels[chain_of(c.later)] == levels[target])
+        fits = all(_lane_for_lane(c) and chain_of(c.later) == target for c in soonest)
+        if fits and sizes[chain] + sizes[target] <= MAX_CHAIN:
+            moved[chain] = target
+            sizes[target] += sizes[chain]
+    if moved:
+        chains[:] = map(chain_of, range(len(chains)))
+        levels[:] = [levels[chain] for chain in chains]
 
 
 def _lane_for_lane(conflict: Conflict) -> bool:
