@@ -7,17 +7,17 @@ from forward import head_tile, load_head, product, standardized
 
 @triton.jit
 def add_norm_backward_kernel(
-    total, weight, d_total, d_normed, d_x, d_weight, d_bias, eps,
+    total, weight, d_total, d_normed, d_x, sums, eps,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one row. `d_weight` and `d_bias` start at zero."""
+    """A program takes one row. `sums` starts at zero, for the gradients of weight and bias."""
     columns = tl.arange(0, BLOCK)
     at, live = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     row = tl.load(total + at, mask=live, other=0.0).to(tl.float32)
     unit, factor = standardized(row, live, eps, WIDTH)
     incoming = tl.load(d_normed + at, mask=live, other=0.0).to(tl.float32)
-    tl.atomic_add(d_weight + columns, incoming * unit, mask=live, sem="relaxed")
-    tl.atomic_add(d_bias + columns, incoming, mask=live, sem="relaxed")
+    tl.atomic_add(sums + columns, incoming * unit, mask=live, sem="relaxed")
+    tl.atomic_add(sums + WIDTH + columns, incoming, mask=live, sem="relaxed")
     d_unit = incoming * tl.load(weight + columns, mask=live, other=0.0)
     d_row = (d_unit - (tl.sum(d_unit) + unit * tl.sum(d_unit * unit)) / WIDTH) * factor
     tl.store(d_x + at, d_row + tl.load(d_total + at, mask=live), mask=live)

@@ -15,23 +15,20 @@ class AddNorm(torch.autograd.Function):
     def forward(ctx, x, update, weight, bias, eps):
         total, normed = torch.empty_like(x), torch.empty_like(x)
         rows, width = x.shape
-        add_norm_kernel[(rows,)](
-            x, update, weight, bias, total, normed, eps, width, triton.next_power_of_2(width)
-        )
+        ctx.sizes = eps, width, triton.next_power_of_2(width)
+        add_norm_kernel[(rows,)](x, update, weight, bias, total, normed, *ctx.sizes)
         ctx.save_for_backward(total, weight)
-        ctx.eps = eps
         return total, normed
 
     @staticmethod
     def backward(ctx, d_total, d_normed):
         total, weight = ctx.saved_tensors
         rows, width = total.shape
-        d_x = torch.empty_like(total)
-        d_weight, d_bias = (torch.zeros_like(weight, dtype=torch.float32) for _ in range(2))
+        d_x, sums = torch.empty_like(total), total.new_zeros(2, width, dtype=torch.float32)
         add_norm_backward_kernel[(rows,)](
-            *(total, weight, d_total.contiguous(), d_normed.contiguous(), d_x, d_weight, d_bias),
-            *(ctx.eps, width, triton.next_power_of_2(width)),
+            total, weight, d_total.contiguous(), d_normed.contiguous(), d_x, sums, *ctx.sizes
         )
+        d_weight, d_bias = sums.to(weight.dtype).unbind()
         return d_x, d_x if ctx.needs_input_grad[1] else None, d_weight, d_bias, None
 
 

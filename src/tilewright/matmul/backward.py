@@ -1,22 +1,30 @@
 """The gradients of the custom ops. Products use the kernels; elementwise steps use torch."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 from torch.nn import functional
 from triton import next_power_of_2
 
 from tilewright import symbolic
+from tilewright.capture import deferral
+from tilewright.hardware import Gpu
 from tilewright.matmul import ops
+from tilewright.matmul.column_sums import MAX_ROWS, column_summer
+from tilewright.matmul.job import run_job
 from tilewright.matmul.kernels.variant import Extras
-from tilewright.matmul.operands import FLOATS, Options
+from tilewright.matmul.launcher import prepared, signature
+from tilewright.matmul.operands import FLOATS, Options, wants_tf32
 from tilewright.matmul.peaks import disown_kernel
 from tilewright.matmul.planner.constraints import Constraints, in_scope
 from tilewright.matmul.planner.problem import CLAMPED_ALPHA, CLAMPED_LIMIT, GATED
 from tilewright.matmul.quantized import each_scale, widened
 from tilewright.matmul.routing import TopK
-from tilewright.matmul.run import run_matmul
+from tilewright.matmul.run import plan_job, run_matmul
 from tilewright.support.errors import UnsupportedError
 
 _INPUTS = ("a", "b", *Extras._fields, *Options._fields, "constraints")
@@ -51,11 +59,12 @@ def multiply(
     if is_plain:
         return run_matmul(a, b, extras, options, fixed)
     if len(given) == (extras.bias is not None) and a.dtype is b.dtype and a.dtype in FLOATS:
-        return _Linear.apply(a, b, extras.bias, options, fixed)
+        # What `apply` does first is for functorch, which is not at work here.
+        return super(Function, _Linear).apply(a, b, extras.bias, options, fixed)  # type: ignore[misc]
     return _RecordedMatmul.apply(a, b, *extras, *options, fixed)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     """Floats and at most a bias, as in most layers. The host bounds their training step."""
 
     @staticmethod
@@ -69,7 +78,6 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (a, b, bias), options = ctx.saved_tensors, ctx.options
-        wants_a, wants_b, wants_bias, *_ = ctx.needs_input_grad
         if grad.dtype not in FLOATS:
             raise UnsupportedError(_NO_QUANTIZED_BACKWARD)
         is_seen = torch.is_grad_enabled() or ops.is_traced(grad)
@@ -78,14 +86,38 @@ class _Linear(torch.autograd.Function):
         plain = _PLAIN_OPTIONS[bool(options.batch_invariant)]
         if options.activation:  # computed again, since the fused epilogue never wrote it
             grad = _through_activation(grad, product(a, b, Extras(bias), plain, fixed), options)
-        grad = _with_aligned_rows(grad, a.dtype)
-        to_a = product(grad, b.mT, _NO_EXTRAS, plain, fixed) if wants_a else None
-        to_b = None
-        if wants_b and b.stride(-2) == 1:
-            to_b = product(grad.mT, a, _NO_EXTRAS, plain, fixed).mT
-        elif wants_b:
-            to_b = product(a.mT, grad, _NO_EXTRAS, plain, fixed)
-        return to_a, to_b, _column_sums(grad, bias) if wants_bias else None, None, None
+        grad, wanted = _with_aligned_rows(grad, a.dtype), ctx.needs_input_grad[:3]
+        if is_seen or symbolic.active() or deferral.current_queue():
+            by = functools.partial(product, extras=_NO_EXTRAS, options=plain, constraints=fixed)
+            steps = by, by, functools.partial(_column_sums, bias=bias)
+        else:
+            kinds = signature(a), signature(b), signature(grad), bias is None or signature(bias)
+            key = _Linear, kinds, plain.batch_invariant, wanted, wants_tf32(a)
+            steps = prepared(
+                key, a.get_device(), lambda gpu: _steps(gpu, a, b, bias, grad, plain, wanted)
+            )
+        to_a, to_b = steps[0](grad, b.mT) if wanted[0] else None, None
+        if wanted[1]:
+            to_b = steps[1](grad.mT, a).mT if b.stride(-2) == 1 else steps[1](a.mT, grad)
+        return to_a, to_b, steps[2](grad) if wanted[2] else None, None, None
+
+
+def _steps(
+    gpu: Gpu, a: Tensor, b: Tensor, bias: Any, grad: Tensor, plain: Options, wanted: Sequence[bool]
+) -> tuple[Any, Any, Any]:
+    """A function for each gradient of a `_Linear` that is wanted. They hold no tensor."""
+
+    def product(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        job = plan_job(gpu, left, right, _NO_EXTRAS, plain, ())
+        return lambda left, right: run_job(job, left, right, _NO_EXTRAS)
+
+    to_b = (grad.mT, a) if b.stride(-2) == 1 else (a.mT, grad)
+    to_bias: Any = None
+    if wanted[2] and grad.dim() == 2 and bias.shape == grad.shape[1:] and len(grad) <= MAX_ROWS:
+        to_bias = column_summer(gpu, grad, bias.dtype)
+    elif wanted[2]:
+        to_bias = functools.partial(_column_sums, bias=bias.detach().to("meta"))
+    return wanted[0] and product(grad, b.mT), wanted[1] and product(*to_b), to_bias
 
 
 def _column_sums(grad: Tensor, bias: Tensor) -> Tensor:
@@ -94,7 +126,7 @@ def _column_sums(grad: Tensor, bias: Tensor) -> Tensor:
     return grad.sum(-2, dtype=torch.float32).sum_to_size(bias.shape).to(bias.dtype)
 
 
-class _RecordedMatmul(torch.autograd.Function):
+class _RecordedMatmul(Function):
     """The op and its gradient, at a fraction of the op's cost to the host."""
 
     @staticmethod

@@ -18,6 +18,7 @@ from tilewright.matmul.planner.problem import GATED, SCALES
 from tilewright.support.errors import UsageError
 
 _PLAN_FIELDS = tuple(field.name for field in fields(Plan))
+_TENSOR_OR_NONE = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _MXFP4_DTYPES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 register_gradients()
@@ -65,9 +66,10 @@ def matmul(
     )
     require_tensor("a", a)
     require_tensor("b", b)
-    for index, tensor in enumerate(extras):
-        if tensor is not None:
-            require_tensor(Extras._fields[index], tensor)
+    if not _TENSOR_OR_NONE.issuperset(map(type, extras)):
+        for name, tensor in zip(Extras._fields, extras, strict=True):
+            if tensor is not None:
+                require_tensor(name, tensor)
     require_gpu("a", a)
     b = as_bytes(b)
     if b_scale is not None:
