@@ -41,8 +41,9 @@ def parameters(sizes):
 
 def loop(kernel, grids, *args, **kwargs):
     """What `tw.foreach` stands for."""
-    for item, grid in enumerate(grids):
-        kernel[grid](*(arg[item] if isinstance(arg, list) else arg for arg in args), **kwargs)
+    columns = (arg if isinstance(arg, list) else itertools.repeat(arg) for arg in args)
+    for grid, row in zip(grids, zip(*columns, strict=False), strict=True):
+        kernel[grid](*row, **kwargs)
 
 
 def as_a_loop(step):

@@ -83,8 +83,10 @@ class Hook(Attribute):
 
     def _relink(self) -> None:
         if chain := self._chain:
-            linked = chain.original
-            for _, handler in sorted(dict.fromkeys(self._handlers), key=_RANK, reverse=True):
+            linked, handlers = chain.original, self._handlers
+            if handlers[1:]:
+                handlers = sorted(dict.fromkeys(handlers), key=_RANK, reverse=True)
+            for _, handler in handlers:
                 linked = functools.partial(handler, linked)
             chain.first = linked
 

@@ -98,7 +98,11 @@ class Window:
             self._made.append(made_of([Work(name, place, ())], [f"is not fused: {obstacle}"]))
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        device, is_observed = current_device(), mode_count() > 0
+        is_observed = mode_count() > 0
+        if not is_observed and _only_passes(op):
+            self._raise_error()
+            return op(*args, **kwargs)
+        device = current_device()
         find = reductions.find if op in reductions.OPS else ops.find
         found = None if is_observed or tables.obstacle() else find(op, args, kwargs, device)
         if found and not isinstance(found, str):
@@ -183,7 +187,7 @@ class Window:
             self.flush("a change of stream" if place != self._place else "the edge of a check")
         if not self._pending:
             self._raise_error()
-            self._place, self._stream = place, torch.cuda.current_stream()
+            self._place, self._stream = place, _stream_at(device, stream)
             self._scopes, key = scopes.copy(), tables.compilation_key(device)
             self._gpu = _gpu_of(key)
             self._context = contextvars.copy_context()
@@ -225,6 +229,13 @@ class Window:
             raise error
 
 
+@functools.cache
+def _only_passes(op: Any) -> bool:
+    """Whether it neither touches memory nor takes any, as a view or a profiler's label."""
+    schema = schema_of(op)
+    return not schema.touches_data and (schema.aliases or schema.name.startswith("profiler::"))
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Whether it has memory of its own, and no more than that."""
     is_strided = type(tensor) in PLAIN and tensor.layout == torch.strided
@@ -234,3 +245,9 @@ def _is_plain(tensor: Tensor) -> bool:
 @functools.cache
 def _gpu_of(key: tuple[int, object]) -> Gpu:
     return gpu_from_properties(torch.cuda.get_device_properties(key[0]))
+
+
+@functools.lru_cache(maxsize=256)
+def _stream_at(device: int, handle: int) -> torch.cuda.Stream:
+    """The current one, which has this handle. Torch takes long to make its object."""
+    return torch.cuda.current_stream(device)
