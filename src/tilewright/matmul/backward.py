@@ -60,7 +60,7 @@ def multiply(
         return run_matmul(a, b, extras, options, fixed)
     if len(given) == (extras.bias is not None) and a.dtype is b.dtype and a.dtype in FLOATS:
         # What `apply` does first is for functorch, which is not at work here.
-        return super(Function, _Linear).apply(a, b, extras.bias, options, fixed)  # type: ignore[misc]
+        return super(Function, _Linear).apply(a, b, extras.bias, options, fixed)
     return _RecordedMatmul.apply(a, b, *extras, *options, fixed)
 
 
