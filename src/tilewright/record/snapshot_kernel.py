@@ -44,19 +44,21 @@ def tilewright_snapshot(
     source, left, chunk = _step(source, left, chunk, p3, n3)
     size = tl.minimum(left - chunk * CHUNK_BYTES, CHUNK_BYTES)
     places = tl.arange(0, CHUNK_BYTES)
+    slot = ((first + program) % chunks).to(tl.int64)
+    count = state + chunks + counter + program
+    # The launch behind waits for this kernel, so all its reads share one trip to memory.
     content = tl.load(source + chunk * CHUNK_BYTES + places, mask=places < size, other=0)
+    held, runs = tl.load(state + slot), tl.load(count, mask=counter >= 0, other=-1) + 1
 
     weights = (places + 1).to(tl.int64) * SCRAMBLE
     weights = ((weights ^ (weights >> SHIFT)) * SCRAMBLE) | 1
     checksum = tl.sum(content.to(tl.int64) * weights) + size
-    slot = ((first + program) % chunks).to(tl.int64)
-    # Atomics give every thread the same answer. A replay seldom has much that is new to send.
-    if tl.atomic_xchg(state + slot, checksum, sem="relaxed") != checksum:
+    tl.debug_barrier()  # every thread has read the two words
+    tl.store(count, runs, mask=counter >= 0)
+    if held != checksum:  # a replay seldom has much that is new to send
+        tl.store(state + slot, checksum)
         whole_vectors = (size + 15) // 16 * 16
         tl.store(data + slot * CHUNK_BYTES + places, content, mask=places < whole_vectors)
-    runs = tl.zeros((), tl.int64)
-    if counter >= 0:
-        runs = tl.atomic_add(state + chunks + counter + program, 1, sem="relaxed") + 1
     words = tl.arange(0, HEADER_WORDS)
     header = tl.where(words == 0, stamp, tl.where(words == 1, runs, checksum))
     tl.store(headers + slot * HEADER_WORDS + words, header)
