@@ -71,20 +71,17 @@ class Capture(Lane):
 class Graphs:
     def __init__(self, marks: SiteMarks, *, virtual: bool) -> None:
         self._marks, self._virtual = marks, virtual
-        self._open: dict[int, Capture] = {}  # by the thread that began it
+        # By the thread that began each. Meanwhile, calls of the driver on any thread may spoil it.
+        self.open: dict[int, Capture] = {}
         self._eager = Lane()
         self.replays: collections.Counter[tuple[Capture, int]] = collections.Counter()
         self.unseen_replays = 0  # of graphs that were captured before any profile
 
     def capture(self) -> Capture | None:
         """The capture that this thread's work goes into. Backward runs on another thread."""
-        if not self._open or not torch.cuda.is_current_stream_capturing():
+        if not self.open or not torch.cuda.is_current_stream_capturing():
             return None
-        return self._open.get(threading.get_ident()) or next(iter(self._open.values()), None)
-
-    def any_open(self) -> bool:
-        """While a capture is, calls of the driver on any thread may spoil it."""
-        return bool(self._open)
+        return self.open.get(threading.get_ident()) or next(iter(self.open.values()), None)
 
     def lane(self) -> Lane:
         return self.capture() or self._eager
@@ -99,13 +96,13 @@ class Graphs:
             before_capture()
             with self._marks.hidden():  # torch fills in the state of its generators
                 begin(graph, *args, **kwargs)
-            capture = self._open[threading.get_ident()] = Capture()
+            capture = self.open[threading.get_ident()] = Capture()
             setattr(graph, _ATTRIBUTE, capture)
             if self._virtual:
                 library.tw_simulate_capture(capture.number, native.shim().tw_is_capturing)
 
         def capture_end(end: Any, graph: Any) -> None:
-            self._open.pop(threading.get_ident(), None)
+            self.open.pop(threading.get_ident(), None)
             library.tw_simulate_capture(0, None)
             end(graph)
 

@@ -66,7 +66,7 @@ class Recorder:
         )
 
     def scope(self) -> int:
-        return int(probe().tw_scope()) & _SCOPE_BITS
+        return library.scope_reader()()
 
     def enter(self, name: str) -> Callable[[], object]:
         """Opens a scope on this thread. Returns the function that closes it."""
@@ -190,7 +190,7 @@ class Recorder:
                 if overdue or any(buffer.is_filling() for buffer in ring.all_rings()):
                     self._drain()
                     drained_s = time.monotonic()
-                if time.monotonic() > flushed_s + _FLUSH_EVERY_S and not self.graphs.any_open():
+                if time.monotonic() > flushed_s + _FLUSH_EVERY_S and not self.graphs.open:
                     probe().tw_flush(False)
                     flushed_s = time.monotonic()
 

@@ -40,7 +40,7 @@ class Timeline:
         raw = self.raw if self.predicted else self.raw[self.raw["start_ns"].argsort(kind="stable")]
         origin, clock = int(raw["start_ns"][0]) if len(raw) else 0, 0.0
         chains: dict[int, tuple[tuple[int, str], ...]] = {0: ()}
-        for total, visit, stream, start_ns, end_ns, _ in raw.tolist():
+        for total, visit, stream, start_ns, end_ns, *_ in raw.tolist():
             if (source := self.sources[total]) is None:
                 continue
             start, end = start_ns - origin, end_ns - origin

@@ -18,7 +18,7 @@ from tilewright.compat.probe.launches import (
     getter,
     simulated,
 )
-from tilewright.compat.probe.library import HIDDEN_SITE
+from tilewright.compat.probe.library import HIDDEN_SITE, scope_reader
 from tilewright.compat.probe.places import launch_locator
 from tilewright.profile import counting, registry
 from tilewright.profile.count.counter import Counter, derive
@@ -31,6 +31,7 @@ from tilewright.support.errors import UsageError
 
 _MAX_SAMPLES = 16  # of one kernel. After those, only a far larger launch is kept
 _MAX_PREPARED = 4096
+_GRID_AND_STREAM = slice(STREAM + 1)
 # A counter's launcher, and the arguments before its inputs and after them.
 _Prepared = tuple[Run, tuple[object, ...], tuple[object, ...]]
 # A graph may outlive every other owner of the counters that it launches.
@@ -158,7 +159,7 @@ class _Watcher:
         """The launch has just been made."""
         if site in self.unsampled:
             self.unsampled.discard(site)
-            grid, captured = arguments[:STREAM], self._recorder.graphs.any_open()
+            grid, captured = arguments[:STREAM], bool(self._recorder.graphs.open)
             with self._recorder.host.overhead():
                 self._recorder.samples.keep(site, grid, self._values(arguments), captured)
 
@@ -222,13 +223,19 @@ class _Watcher:
 
     def counted(self, launch: Run) -> Run:
         """`launch`, with the counting kernel ahead of it if it needs one."""
-        marks = self._recorder.marks
+        recorder, marks, inputs = self._recorder, self._recorder.marks, self._inputs
+        known, captures, scope = self._eager, recorder.graphs.open, scope_reader()
+        is_plain = not recorder.virtual
 
         def run(arguments: Arguments) -> None:
             mark = marks.site
             site, mark[0] = mark[0], HIDDEN_SITE
-            try:  # noqa: SIM105 (this is quicker)
-                self._count(site, arguments)
+            try:
+                prepared = known.get((site, scope(), arguments[_GRID_AND_STREAM]))
+                if prepared and is_plain and not captures:  # all that `_count` would do
+                    prepared[0](prepared[1] + inputs(arguments) + prepared[2])
+                else:
+                    self._count(site, arguments)
             except Exception:
                 pass  # the report says that the counts of some launches were lost
             mark[0] = site
@@ -238,10 +245,10 @@ class _Watcher:
 
     def _count(self, site: int, arguments: Arguments) -> None:
         recorder = self._recorder
-        if recorder.graphs.any_open():  # the launch may be going into a graph, with its own words
+        if recorder.graphs.open:  # the launch may be going into a graph, with its own words
             run, first, last = self._prepared(site, arguments)
         else:
-            key = site, recorder.scope(), arguments[: STREAM + 1]
+            key = site, recorder.scope(), arguments[_GRID_AND_STREAM]
             if key not in self._eager:
                 if len(self._eager) >= _MAX_PREPARED:
                     self._eager.clear()
@@ -255,6 +262,7 @@ class _Watcher:
         recorder, grid, stream = self._recorder, arguments[:STREAM], arguments[STREAM]
         ring, lane = recorder.ring(), recorder.graphs.lane()
         channel = Channel(recorder.scope(), site, None, False, len(self._counter.columns))
+        last: tuple[Any, ...]
         last = *grid, lane.scratch(ring, stream), *ring.arguments(lane.context(ring), channel)
         key = self._kernel, ring, recorder.gpu.name
         if key not in _compiled_counters:
@@ -264,6 +272,8 @@ class _Watcher:
                 _compiled_counters[key] = direct_launcher(compiled, count), compiled
         (run, handles), _ = _compiled_counters[key]
         programs = counting.programs_for(grid, virtual=recorder.virtual)
+        if not recorder.virtual:  # Triton's launcher asks the driver about each tensor
+            last = tuple(each.data_ptr() if getattr(each, "is_cuda", 0) else each for each in last)
         return run, (programs, 1, 1, stream, *handles), last
 
 

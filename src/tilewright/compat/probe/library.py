@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p, py_object
@@ -37,7 +38,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tw_lost": (c_int64,),
     **{f"tw_read_{what}": _READER for what in ("totals", "events", "name", "inputs", "outputs")},
 }
-_EVENT_FIELDS = "total", "visit", "stream", "start_ns", "end_ns", "submitted_ns"
+EFFORTS = "ops", "inner_ops", "nodes"  # running counts, as in probe.h
+_EVENT_FIELDS = "total", "visit", "stream", "start_ns", "end_ns", "submitted_ns", *EFFORTS
 _EVENT = np.dtype([(name, np.int64) for name in _EVENT_FIELDS])
 
 _library: ctypes.CDLL | None = None
@@ -74,6 +76,12 @@ def load(announce: Callable[[str], None]) -> None:
 def probe() -> ctypes.CDLL:
     assert _library is not None, "the probe is not loaded"
     return _library
+
+
+@functools.cache
+def scope_reader() -> Callable[[], int]:
+    """Gives this thread's scope without its visit, and is quick since it keeps the GIL."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int32)(("tw_scope", probe()))
 
 
 class SiteMarks(threading.local):

@@ -92,6 +92,8 @@ thread_local std::vector<Frame> frames;
 thread_local size_t depth = 0;
 thread_local size_t emulation_depth = 0;  // of the ops inside one of the virtual GPU's kernels
 
+constexpr std::string_view kAten = "aten::";
+
 using Names = std::set<std::string, std::less<>>;
 Names &with_formula = *new Names, &with_cuda_kernel = *new Names;
 at::CallbackHandle handle, node_handle;
@@ -118,7 +120,6 @@ bool has_cuda_kernel(const Frame& frame) {
 
 // Only an op that is not ATen's runs Python, so the ops inside one of ATen's share its place.
 void place_frame(Frame& frame, const Frame* outer) {
-  constexpr std::string_view kAten = "aten::";
   frame.node = outer ? outer->node : std::nullopt;
   if (frame.name.starts_with("autograd::engine") || current_site) {
     frame.place = {};
@@ -130,10 +131,17 @@ void place_frame(Frame& frame, const Frame* outer) {
   }
 }
 
+void count_op(const Frame& frame, const Frame* outer) {
+  const bool is_inner =
+      outer && (outer->name.starts_with(kAten) || (outer->node && !outer->node->is_python));
+  if (frame.name.starts_with(kAten)) (is_inner ? effort.inner_ops : effort.ops)++;
+}
+
 // The engine has opened a range around the node, which also holds its sums of gradients.
 std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction& node) {
-  if (depth && !emulation_depth)
-    frames[depth - 1].node = node_of(node.forwardThreadId(), node.seqNr());
+  if (!depth || emulation_depth) return nullptr;
+  frames[depth - 1].node = node_of(node.forwardThreadId(), node.seqNr());
+  if (simulating) effort.nodes++;
   return nullptr;
 }
 
@@ -154,6 +162,7 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& op) {
   frame.name = name;
   frame.call = 0, frame.has_kernel = false;
   place_frame(frame, depth > 1 ? &frames[depth - 2] : nullptr);
+  if (simulating && !current_site) count_op(frame, depth > 1 ? &frames[depth - 2] : nullptr);
   frame.inputs.clear();
   frame.inputs.text.append(frame.name).append("\n").append(op.overload_name()).append("\n");
   frame.inputs.list(op.inputs());

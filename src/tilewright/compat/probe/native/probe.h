@@ -67,6 +67,14 @@ void add_work(const Work& work, const Origin& origin, const Origin* node);
 void simulate_work(const Origin& origin);
 inline std::atomic<bool> simulating = false;
 
+// What the script has had torch do so far, with no GPU. The host's time is predicted from these.
+struct Effort {
+  std::atomic<int64_t> ops = 0;        // called from Python
+  std::atomic<int64_t> inner_ops = 0;  // called by other ops, or by backward
+  std::atomic<int64_t> nodes = 0;      // of autograd's, that have run
+};
+inline Effort effort;
+
 inline thread_local int64_t current_site = 0;
 inline thread_local Place launch_place;  // of that site's launch
 

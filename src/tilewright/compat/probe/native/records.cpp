@@ -24,6 +24,7 @@ struct Total {
 };
 struct Event {
   int64_t total, visit, stream, start_ns, end_ns, submitted_ns;
+  int64_t ops = effort.ops, inner_ops = effort.inner_ops, nodes = effort.nodes;
 };
 
 class Texts {
