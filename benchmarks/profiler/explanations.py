@@ -7,19 +7,17 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 import triton
 
 import tilewright as tw
 from benchmarks import workloads
-from benchmarks.profiler import planted
+from benchmarks.profiler import planted, training
 from tilewright.compat import virtual_gpu
 
 _SCALES = {"tiny": 1 / 8, "test": 1 / 8, "real": 1}
@@ -34,7 +32,8 @@ def profile_of_a_step(
         pass
     # Each profile on the virtual GPU would tune afresh, unless one check is around them all.
     is_virtual = virtual_gpu.installed()
-    with tw.check(bounds_only=True, max_configs=1) if is_virtual else contextlib.nullcontext():
+    options = {"target": target or "h100", "bounds_only": True, "max_configs": 1}
+    with tw.check(**options) if is_virtual else contextlib.nullcontext():
         with tw.profile():
             step = planted.warmed_up(script, cured, scale)
         with tw.profile() as profile:
@@ -50,7 +49,7 @@ def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
     script, scale = planted.load(name), _SCALES[flags.size]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRITON_CACHE_DIR"] = folder  # or a recompile would cost nothing
-        target = "h100" if where == "predicted" else None
+        target = flags.target if where == "predicted" else None
         slow, cured = (profile_of_a_step(script, each, scale, target) for each in (False, True))
         first = slow.advice[0] if slow.advice else None
         found = {
@@ -94,7 +93,7 @@ def launch_each(flags: argparse.Namespace) -> list[str]:
 
 
 def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]:
-    target, found = "h100" if where == "predicted" else None, {}
+    target, found = flags.target if where == "predicted" else None, {}
     with tw.profile(target=target):
         pass
     for name, launch in _launches(flags.size):
@@ -122,26 +121,13 @@ def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]
     return found
 
 
-def training_step(flags: argparse.Namespace, where: str) -> float:
-    """Milliseconds for the step of `transformers` that `python -m benchmarks.gpt2 train` times."""
-    sys.path.append(str(Path(__file__).parents[2] / "examples/gpt2"))
-    target = "h100" if where == "predicted" else None
-    with tw.profile(target=target):
-        from model import untrained
-
-        model = untrained(torch.bfloat16).cuda()
-        batch = torch.randint(50257, (8, 257) if flags.size == "real" else (1, 9), device="cuda")
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            model(batch, labels=batch).loss.backward()
-            optimizer.step()
-
-        step()
-    if not target:
+def training_step(flags: argparse.Namespace, name: str, mode: str, where: str) -> float:
+    """In milliseconds."""
+    if where == "measured":
+        (step := training.step_of(name, mode, flags.size))()
         return _wall_ns(step) / 1e6
-    with tw.profile(target=target) as profile:
+    with tw.profile(target=flags.target):
+        step = training.step_of(name, mode, flags.size)
+    with tw.profile(target=flags.target) as profile:
         step()
-    print(profile, file=sys.stderr)
     return profile.step.time_ns / 1e6

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import os
 import subprocess
@@ -28,7 +29,8 @@ _NCU = {
 
 
 def _child(flags: argparse.Namespace, *words: str) -> list[str]:
-    return [*_COMMAND, "--size", flags.size, "--seeds", str(flags.seeds), "--child", *words]
+    options = (f"--{name}={getattr(flags, name)}" for name in ("size", "seeds", "target"))
+    return [*_COMMAND, *options, "--child", *words]
 
 
 def measure(flags: argparse.Namespace, *words: str) -> Any:
@@ -89,7 +91,7 @@ def ncu(flags: argparse.Namespace) -> Rows:
     """The hardware counts whole sectors and padded tiles, and expands `exp` and divisions."""
     yield ("kernel", "count", "tilewright", "ncu", "ratio"), None
     names = ",".join(sorted({name for each in _NCU.values() for name in each}))
-    options = ["--csv", "--print-units", "base", "--metrics", names]
+    options = ["--clock-control", "none", "--csv", "--print-units", "base", "--metrics", names]
     chosen = ["-k", "regex:^(add|softmax|layernorm|matmul|attention|scatter)_kernel$"]
     command = ["ncu", *options, *chosen, *_child(flags, "once", "none")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S)
@@ -116,13 +118,13 @@ def _has_gpu() -> bool:
 
 def advice(flags: argparse.Namespace) -> Rows:
     """On a GPU, what the twin really saves is set against each of the two profiles' figures."""
-    from benchmarks.profiler.planted import NAMES, load
+    from benchmarks.profiler.planted import NAMES, UNSEEN, load
 
     yield (
         ("script", "profile", "cause named first", "twin's advice", "saves us", "saved over that"),
         None,
     )
-    for name in NAMES:
+    for name in UNSEEN + NAMES:
         places = ("predicted", "measured")[: 1 + _has_gpu()]
         runs = {where: measure(flags, "advice", name, where) for where in places}
         saved_ns = runs.get("measured", {}).get("saved_ns")
@@ -130,7 +132,8 @@ def advice(flags: argparse.Namespace) -> Rows:
             ratio = saved_ns / run["saves_ns"] if saved_ns and run["saves_ns"] else None
             met = run["named"] and load(name).KIND not in run["twin"] and 0.5 <= (ratio or 1) <= 2
             figures = f"{(run['saves_ns'] or 0) / 1e3:.0f}", f"{ratio:.2f}" if ratio else "no GPU"
-            yield (name, where, run["named"], ", ".join(run["twin"]) or "none", *figures), met
+            label = name + " (unseen)" * (name in UNSEEN)
+            yield (label, where, run["named"], ", ".join(run["twin"]) or "none", *figures), met
 
 
 def resources(flags: argparse.Namespace) -> Rows:
@@ -152,7 +155,13 @@ def sectors(flags: argparse.Namespace) -> Rows:
     # Loads that are pipelined are copies to shared memory, which ncu counts apart.
     copies = "smsp__sass_average_data_bytes_per_sector_mem_global_op_ldgsts.pct"
     kernels = "|".join({each["kernel"] for each in ours.values()})
-    options = ["--csv", "--metrics", ",".join([*metrics.values(), copies])]
+    options = [
+        "--clock-control",
+        "none",
+        "--csv",
+        "--metrics",
+        ",".join([*metrics.values(), copies]),
+    ]
     command = ["ncu", *options, "-k", f"regex:^({kernels})$", *_child(flags, "launch_each")]
     done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S, check=True)
     lines = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
@@ -168,11 +177,17 @@ def sectors(flags: argparse.Namespace) -> Rows:
 
 
 def step(flags: argparse.Namespace) -> Rows:
-    predicted_ms = measure(flags, "training_step", "predicted")
-    measured_ms = measure(flags, "training_step", "measured") if _has_gpu() else None
-    yield ("step", "predicted ms", "measured ms"), None
-    cells = "distilgpt2", f"{predicted_ms:.1f}", f"{measured_ms:.1f}" if measured_ms else "no GPU"
-    yield cells, measured_ms and abs(predicted_ms / measured_ms - 1) <= 0.3
+    from benchmarks.profiler.training import BATCHES, FITTED, UNSEEN
+
+    yield ("model", "mode", "predicted ms", "measured ms"), None
+    for name, mode in itertools.product(UNSEEN | FITTED, BATCHES):
+        ours = measure(flags, "training_step", name, mode, "predicted")
+        real = _has_gpu() and measure(flags, "training_step", name, mode, "measured")
+        cells = name + " (fitted)" * (name in FITTED), mode, f"{ours:.1f}"
+        yield (
+            (*cells, f"{real:.1f}" if real else "no GPU"),
+            abs(ours / real - 1) <= 0.3 if real else None,
+        )
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], Rows]] = {
@@ -202,6 +217,7 @@ def main() -> int:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--size", choices=("tiny", "test", "real"), default="real")
     parser.add_argument("--seeds", type=int, default=5, help="for each kind of random kernel")
+    parser.add_argument("--target", default="h100", help="to predict for: the GPU at hand")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if unknown := set(flags.sections) - SECTIONS.keys():

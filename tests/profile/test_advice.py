@@ -41,8 +41,8 @@ def test_the_queue_is_a_host_and_a_gpu_taking_turns():
             now += host_ns
             end = max(now, end) + gpu_ns
             expected.append((now, end))
-            now = end if waited else now
-        queue = Queue(None, None, np.array(host), np.array(gpu), np.array(waits))
+            now = end + 3 if waited else now
+        queue = Queue(None, None, np.array(host), np.array(gpu), np.array(waits), 3)
         assert list(zip(*queue.schedule(), strict=True)) == expected
 
 

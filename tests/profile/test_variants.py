@@ -18,6 +18,7 @@ from tests.profile import kernels
 from tests.profile.stand_in import HEADERS
 from tilewright.hardware import find_gpu
 from tilewright.occupancy import programs_per_sm
+from tilewright.profile.diagnose import costs
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -98,6 +99,28 @@ def test_a_transposed_tile_is_whole_and_a_descriptor_is_tmas():
         (a.vector_bytes, a.sector_use, a.reason) for x in p.variants[0].lines for a in x.accesses
     ]
     assert found == [(16, 1, ""), (None, 1, "tma"), (16, 1, "")]
+
+
+@triton.jit
+def walk(x, turns, WRITES: tl.constexpr):
+    at, total = x + tl.arange(0, 32), tl.zeros((32,), tl.float32)
+    for turn in range(turns):
+        total += tl.load(at + turn * 32)
+        if WRITES:
+            tl.store(at + turns * 32, total)
+    tl.store(at, total)
+
+
+@pytest.mark.any_triton
+def test_the_loads_of_a_loop_overlap_unless_it_writes():
+    with tw.profile() as p:
+        x = torch.ones(1001 * 32 * 2, device="cuda")
+        for writes in False, True:
+            walk[(1,)](x, 1000, writes, num_warps=1)
+    with tw.profile() as q:
+        walk[(1,)](x, 1000, False, num_warps=1)
+    overlapped_ns, serial_ns = q.step.gpu_ns, p.step.gpu_ns - q.step.gpu_ns
+    assert serial_ns > 1000 * costs.L2_LATENCY_NS > 3 * overlapped_ns
 
 
 @triton.jit

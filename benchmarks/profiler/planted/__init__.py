@@ -14,11 +14,14 @@ from types import ModuleType
 
 import torch
 
+from benchmarks.profiler import unseen
+
 NAMES = [each.name for each in pkgutil.iter_modules(__path__) if each.name != "__main__"]
+UNSEEN = [each.name for each in pkgutil.iter_modules(unseen.__path__)]
 
 
 def load(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{unseen.__name__ if name in UNSEEN else __name__}.{name}")
 
 
 def cause_of(script: ModuleType) -> tuple[str, str, int]:

@@ -8,15 +8,14 @@ KIND = "low-occupancy"
 
 
 @triton.jit
-def row_sums(x, out, width, BLOCK: tl.constexpr):
-    total = tl.zeros((BLOCK,), tl.float32)
+def halve_rows(x, width, BLOCK: tl.constexpr):
     for start in range(0, width, BLOCK):
-        total += tl.load(x + tl.program_id(0) * width + start + tl.arange(0, BLOCK))
-    tl.store(out + tl.program_id(0), tl.sum(total, 0))
+        at = x + tl.program_id(0) * width + start + tl.arange(0, BLOCK)
+        tl.store(at, tl.load(at) / 2)
 
 
 def build(cured, scale):
     rows, width = 8448, int(8192 * scale)
-    x, out = torch.ones(rows, width, device="cuda"), torch.empty(rows, device="cuda")
-    block, warps = (512, 4) if cured else (32, 1)
-    return lambda: row_sums[(rows,)](x, out, width, BLOCK=block, num_warps=warps)  # the cause
+    x = torch.ones(rows, width, device="cuda", dtype=torch.float16)
+    block, warps = (1024, 4) if cured else (32, 1)
+    return lambda: halve_rows[(rows,)](x, width, BLOCK=block, num_warps=warps)  # the cause

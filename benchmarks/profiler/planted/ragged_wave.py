@@ -1,4 +1,4 @@
-"""144 tiles for an H100's 132 SMs, so that 12 run alone. The cure has smaller tiles."""
+"""144 tiles for an H100's 132 SMs, so that 12 run alone. The cure is split-k."""
 
 import torch
 import triton
@@ -8,21 +8,20 @@ KIND = "ragged-wave"
 
 
 @triton.jit
-def product(a, b, out, n, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, k, 64):
-        at = start + tl.arange(0, 64)
+def product(a, b, out, n, k, share):
+    rows = tl.program_id(0) * 128 + tl.arange(0, 128)[:, None]
+    columns = tl.program_id(1) * 256 + tl.arange(0, 256)[None, :]
+    total = tl.zeros((128, 256), tl.float32)
+    for start in range(0, share, 64):
+        at = tl.program_id(2) * share + start + tl.arange(0, 64)
         left = tl.load(a + rows * k + at[None, :])
         total = tl.dot(left, tl.load(b + at[:, None] * n + columns), total)
-    tl.store(out + rows * n + columns, total.to(tl.float16))
+    tl.atomic_add(out + rows * n + columns, total, sem="relaxed")
 
 
 def build(cured, scale):
-    m, n, k = 1536, 3072, int(8192 * scale)
+    m, n, k, parts = 1536, 3072, int(32768 * scale), 4 if cured else 1
     a = torch.ones(m, k, device="cuda", dtype=torch.float16)
-    b, out = a.new_ones(k, n), a.new_empty(m, n)
-    rows, columns, warps = (64, 64, 4) if cured else (128, 256, 8)
-    launch = product[m // rows, n // columns]
-    return lambda: launch(a, b, out, n, k, rows, columns, num_warps=warps)  # the cause
+    b, out = a.new_ones(k, n), torch.zeros(m, n, device="cuda")
+    launch = product[m // 128, n // 256, parts]
+    return lambda: launch(a, b, out, n, k, k // parts, num_warps=8)  # the cause

@@ -19,4 +19,5 @@ def build(cured, scale):
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
+    graph.step = step  # which keeps its tensors alive
     return graph.replay

@@ -65,6 +65,10 @@ class Call:
         return bool(alias and alias.is_write)
 
     @property
+    def is_pointwise(self) -> bool:
+        return self._op is not None and torch.Tag.pointwise in self._op.tags
+
+    @property
     def launches_work(self) -> bool:
         """For an op that has a kernel: some only change a shape, or have no elements to work on."""
         changed = [value for at, value in enumerate(self.inputs) if self.is_written(at)]

@@ -51,6 +51,7 @@ class Pattern:
     vector_bytes: int | None = None
     sector_use: float | None = None  # of a warp's requests
     program_use: float = 1.0  # of the sectors that a whole program touches in this tensor
+    line_use: float = 1.0  # likewise of the cache lines, but 1 if a program beside it shares them
     lines_per_byte: float = 0.0  # the cache lines of its requests, over its bytes
     prefetch_turns: int = 0
 
@@ -69,7 +70,7 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
     layouts = {each.place: each for each in binary.threads.accesses}
     statics, bound = _statics(kernel.ttir), replay.bound
     starts = {n: a.address for n, a in enumerate(bound.arguments) if isinstance(a, Pointer)}
-    uses = _program_uses(replay, starts)
+    uses, line_uses = _program_uses(replay, starts)
     found = []
     for op in sorted({op for program in replay.programs for op in program}):
         some = (r for program in replay.programs for r in program.get(op, ())[:_FOR_REQUESTS])
@@ -86,6 +87,7 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
             executions=replay.executions[op],
             live_bytes=sum(record.bytes for record in records) / len(records),
             program_use=uses[owner, first.kind == "load"],
+            line_use=line_uses[owner, first.kind == "load"],
         )
         layout = next((layouts[at] for at in static.places if at in layouts), None)
         width = layout and binary.vector_bytes.get(layout.place)
@@ -114,6 +116,8 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
 
 
 _Lanes = Sequence[tuple[np.ndarray, np.ndarray]]  # for some executions: addresses, and the mask
+_Stream = tuple[int, bool]  # a tensor, and whether it is read
+_Shares = dict[_Stream, float]
 
 
 @functools.lru_cache(maxsize=16)
@@ -138,19 +142,37 @@ def _addresses(record: Access, starts: dict[int, int]) -> np.ndarray:
     return addresses
 
 
-def _program_uses(replay: Replay, starts: dict[int, int]) -> dict[tuple[int, bool], float]:
-    """By tensor, and by whether it is read. A sector that a program touches twice moves once."""
-    useful, moved = collections.Counter[tuple[int, bool]](), collections.Counter[tuple[int, bool]]()
-    for program in replay.programs:
-        touched = collections.defaultdict(list)
-        for record in itertools.chain.from_iterable(program.values()):
-            key = int(record.owners.flat[0]), record.kind == "load", record.itemsize
-            touched[key].append(_addresses(record, starts)[record.live])
-        for (owner, reads, itemsize), parts in touched.items():
-            addresses = np.sort(np.concatenate(parts))
-            useful[owner, reads] += _changes(addresses) * itemsize
-            moved[owner, reads] += _changes(addresses // SECTOR_BYTES) * SECTOR_BYTES
-    return collections.defaultdict(lambda: 1.0, {k: useful[k] / n for k, n in moved.items() if n})
+def _program_uses(replay: Replay, starts: dict[int, int]) -> tuple[_Shares, _Shares]:
+    """Of sectors and of cache lines. What a program touches twice moves once."""
+    useful, sectors, lines = (collections.Counter[_Stream]() for _ in range(3))
+    programs = [_touched(each, starts) for each in replay.programs]
+    for (stream, itemsize), addresses in (item for each in programs for item in each.items()):
+        useful[stream] += _changes(addresses) * itemsize
+        sectors[stream] += _changes(addresses // SECTOR_BYTES) * SECTOR_BYTES
+        lines[stream] += _changes(addresses // LINE_BYTES) * LINE_BYTES
+    for neighbour in replay.neighbours:
+        for key, addresses in _touched(neighbour, starts).items():
+            own = programs[0].get(key, addresses[:0]) // LINE_BYTES
+            if 2 * np.isin(own, addresses // LINE_BYTES).sum() > len(own):
+                del lines[key[0]]
+
+    def shares(moved: collections.Counter[_Stream]) -> _Shares:
+        return collections.defaultdict(
+            lambda: 1.0, {k: useful[k] / n for k, n in moved.items() if n}
+        )
+
+    return shares(sectors), shares(lines)
+
+
+def _touched(
+    program: dict[int, list[Access]], starts: dict[int, int]
+) -> dict[tuple[_Stream, int], np.ndarray]:
+    """Sorted addresses, for each size of element."""
+    found = collections.defaultdict(list)
+    for record in itertools.chain.from_iterable(program.values()):
+        stream = int(record.owners.flat[0]), record.kind == "load"
+        found[stream, record.itemsize].append(_addresses(record, starts)[record.live])
+    return {key: np.sort(np.concatenate(parts)) for key, parts in found.items()}
 
 
 def _changes(*columns: np.ndarray) -> int:

@@ -26,6 +26,11 @@ _CURES = {
     "fewer stages",
     "blocks": "an SM holds no more programs than that: give each more warps and a larger tile",
 }
+_CUT = 4  # parts into which the programs of a ragged wave are taken to be cut
+_CUTS = {  # by whether the kernel has a dot
+    False: "cut its work into more programs",
+    True: "share each program's loop among several, as split-k does (smaller tiles load more)",
+}
 
 
 @dataclass(frozen=True)
@@ -95,13 +100,13 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
         )
         yield _Cure("spill", None, message, replace(model, spilled_bytes=0).time_ns())
     gpu, places = model.gpu, model.per_sm * model.gpu.sm_count
-    even_ns = model.time_ns(ragged=False)
+    most_warps, even_ns = occupancy.most_warps(gpu), model.time_ns(ragged=False)
     if model.blocks < places:
         # Only a loop or an idle SM leaves a smaller program anything to gain.
         split = max(min(places / model.blocks, model.round_trips), gpu.sm_count / model.blocks, 1)
         message = (
             f"{name} has {plural(model.blocks, 'program')} for {gpu.sm_count} SMs, which have room "
-            f"for {places:,}: cut its work into more programs"
+            f"for {places:,}: {_CUTS[model.has_dot]}"
         )
         split_ns = replace(model, split=split).time_ns(ragged=False)
         if split_ns < (1 - _OF_A_LAUNCH) * even_ns:
@@ -113,19 +118,29 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
         message = (
             f"{name} has {model.blocks:,} programs, and {wave:,} fill a wave, so the last of its "
             f"{math.ceil(model.blocks / wave)} waves is {say.percent(1 - rest / wave)} idle: "
-            "choose tiles whose number fills the waves, or far smaller ones"
+            f"choose tiles whose number fills the waves, or {_CUTS[model.has_dot]}"
         )
-        yield _Cure("ragged-wave", None, message, even_ns)
+        yield _Cure(
+            "ragged-wave", None, message, max(even_ns, replace(model, split=_CUT).time_ns())
+        )
+    message = (
+        f"{name} has {model.blocks:,} programs, each of which ends sooner than an SM can start the "
+        "next: give each a larger tile, or a loop over several"
+    )
+    merged = replace(model, are_merged=True, per_sm=max(model.per_sm, most_warps // model.warps))
+    if replace(model, are_merged=True).time_ns() < (1 - _OF_A_LAUNCH) * model.time_ns():
+        yield _Cure("small-programs", None, message, merged.time_ns())
+        return
     is_low = model.blocks > places and (variant.occupancy or 1) <= _LOW_OCCUPANCY
     if is_low and variant.limiter in _CURES:
         cure = _CURES[variant.limiter].format(
             registers=variant.registers, shared=say.size(variant.shared_bytes)
         )
         message = (
-            f"{name} keeps {model.per_sm * model.warps} of an SM's {occupancy.most_warps(gpu)} "
+            f"{name} keeps {model.per_sm * model.warps} of an SM's {most_warps} "
             f"warps busy, too few to hide the latency of memory, and {cure}"
         )
-        full = replace(model, per_sm=occupancy.most_warps(gpu) // model.warps)
+        full = replace(model, per_sm=most_warps // model.warps)
         gain_ns = even_ns - full.time_ns(ragged=False)
         yield _Cure("low-occupancy", None, message, model.time_ns() - gain_ns)
 

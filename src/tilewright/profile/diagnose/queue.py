@@ -16,6 +16,7 @@ class Queue:
     host_ns: np.ndarray  # that the host spends before it submits this, other than in waits
     gpu_ns: np.ndarray
     waits: np.ndarray  # whether the host then waits for its end
+    latency_ns: float = 0  # that each wait adds to what follows it
 
     def schedule(self) -> tuple[np.ndarray, np.ndarray]:
         """When each piece is submitted, and when it ends."""
@@ -25,7 +26,7 @@ class Queue:
         # From one wait to the next, the GPU ends as late as its latest lead makes it.
         longest = np.maximum.reduceat(lead, np.concatenate([[0], waits + 1]))[:-1]
         waited = np.zeros(len(host))
-        waited[waits + 1] = gpu[waits] - host[waits] + longest
+        waited[waits + 1] = gpu[waits] - host[waits] + longest + self.latency_ns
         waited = np.cumsum(waited)
         return host + waited, gpu + np.maximum.accumulate(lead + waited)
 

@@ -27,6 +27,7 @@ _ALIGNMENT_BYTES = 256
 _NO_RESERVE = 0x4000  # MAP_NORESERVE: a page costs nothing until it is written
 _MAX_PROGRAMS, _MAX_TURNS = 2048, 200_000
 _TRACED, _DECODED = 8, 4  # programs
+_NEAR = 256  # programs as far apart as this run at about the same time
 _MAX_EXECUTIONS, _MAX_RECORDS = 16, 20_000  # of one access, and of all ops, in one program
 _LOG_BYTES = 8 << 20  # of one program
 
@@ -36,6 +37,7 @@ class Replay:
     bound: BoundLaunch
     # For each of a few programs, and by the number of each access's op: its first executions.
     programs: list[dict[int, list[Access]]]
+    neighbours: list[dict[int, list[Access]]]  # likewise, of those that run beside the first
     executions: dict[int, float]  # of each op, in the mean program
     is_even: bool  # whether all programs seem to have about as much to do
 
@@ -87,9 +89,11 @@ def replay(kernel: Kernel, sample: Sample) -> Replay:
     if not bound.storages(Use.ADDRESSING) <= kept:
         raise UncountableError("its addresses depend on memory that was not kept")
     programs = math.prod(launch.grid)
+    sampled = spread(min(programs, _TRACED), programs)
+    beside = [at for at in (1, x if sample.grid[0] <= _NEAR else 1) if at < programs]
     plan = RecordingPlan(
-        programs=spread(min(programs, _TRACED), programs),
-        ops_bytes=_TRACED * _LOG_BYTES,
+        programs=list(dict.fromkeys(sampled + beside)),
+        ops_bytes=(_TRACED + len(beside)) * _LOG_BYTES,
         program_bytes=_LOG_BYTES,
         values_bytes=0,
         writes_bytes=0,
@@ -99,7 +103,7 @@ def replay(kernel: Kernel, sample: Sample) -> Replay:
         header, data = describe(bound, execution.recording(), {})
     ops = Sources().describe(bound.compiled.ops, launch.caller)
     traced = TracedLaunch(header | {"number": 0}, ops, data)
-    rows = [traced.rows[program] for program in plan.programs if program in traced.rows]
+    rows = [traced.rows[program] for program in sampled if program in traced.rows]
     if not rows:
         raise UncountableError(f"its loops take more than {_MAX_TURNS:,} turns")
     steps = [traced.steps(row) >> 1 for row in rows]
@@ -107,6 +111,7 @@ def replay(kernel: Kernel, sample: Sample) -> Replay:
     return Replay(
         bound,
         [_accesses(traced, row) for row in rows[:_DECODED]],
+        [_accesses(traced, traced.rows[at]) for at in set(beside) if at in traced.rows],
         dict(enumerate((np.bincount(np.concatenate(steps)) / len(rows)).tolist())),
         is_even=lengths[-1] <= 1.25 * lengths[0],
     )

@@ -65,7 +65,10 @@ class Timing:
             host_ns, gpu_ns = self._predicted(studied)
         else:
             host_ns, gpu_ns = self._measured(waits)
-        self.queue = Queue(events["total"], events["submitted_ns"], host_ns, gpu_ns, waits)
+        # Measured, the time that the host takes to wake is part of that of its next launch.
+        latency_ns = costs.STARTING_NS + costs.WAKING_NS * seen.predicted
+        clock_ns = events["submitted_ns"]
+        self.queue = Queue(events["total"], clock_ns, host_ns, gpu_ns, waits, latency_ns)
 
     @staticmethod
     def _of(events: np.ndarray, by_total: Sequence[object]) -> np.ndarray:
@@ -76,10 +79,10 @@ class Timing:
 
     def _predicted(self, studied: Sequence[Studied]) -> tuple[np.ndarray, np.ndarray]:
         seen = self._seen
-        gpu_ns = [_kernel_ns(t, row) for t, row in zip(seen.totals, seen.rows, strict=True)]
+        gpu_ns = list(map(_kernel_ns, seen.totals, seen.rows, seen.calls))
         for study in (study for each in studied for study in each.studies if study.model):
             assert study.model
-            plain_ns = _kernel_ns(None, study.row) - costs.LEAST_KERNEL_NS
+            plain_ns = _kernel_ns(None, study.row, None) - costs.LEAST_KERNEL_NS
             factor = (study.model.time_ns() - costs.LEAST_KERNEL_NS) / plain_ns if plain_ns else 1
             for at in (*study.totals, *study.others):
                 gpu_ns[at] = costs.LEAST_KERNEL_NS + (gpu_ns[at] - costs.LEAST_KERNEL_NS) * factor
@@ -240,14 +243,15 @@ def _wait_kind(total: Total, row: Row | None, call: Call | None) -> str:
     return f"`{name}`, whose result the host needs" * reads_back
 
 
-def _kernel_ns(total: Total | None, row: Row | None) -> float:
+def _kernel_ns(total: Total | None, row: Row | None, call: Call | None) -> float:
     """For one event of the total, which with no GPU may stand for several launches."""
     if row is None:
         return 0.0
     launches = row.count / total.count if total else 1
-    return launches * costs.kernel_ns(
-        (row.compute_ns or 0) / row.count, (row.memory_ns or 0) / row.count
-    )
+    at_peak_ns = (row.compute_ns or 0) / row.count, (row.memory_ns or 0) / row.count
+    if call and not row.name.startswith("Memcpy"):
+        return launches * costs.torch_kernel_ns(call, *at_peak_ns)
+    return launches * costs.kernel_ns(*at_peak_ns)
 
 
 def _host_ns(total: Total, call: Call | None) -> float:

@@ -240,6 +240,7 @@ def _model(
         accessed_bytes=tuple(_accessed_bytes(study, live)),
         spilled_bytes=spilled_bytes * blocks * binary.warps * seen.gpu.warp_size,
         stack_bytes=binary.stack_bytes,
+        loads_in_flight=binary.loads_in_flight,
     )
 
 

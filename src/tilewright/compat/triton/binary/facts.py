@@ -22,6 +22,7 @@ class Binary:
     stack_bytes: int = 0  # of one thread, in local memory; likewise
     spilled_bytes: int = 0  # that a thread's instructions store there and load again, each once
     spilled_in_loops_bytes: int = 0  # the part of that which is inside a loop
+    loads_in_flight: float = 0  # of a thread at a time, in the loop that has the most
     vector_bytes: dict[str, int] = field(default_factory=dict)  # by the place of an access
     compile_s: float = field(default=0.0, compare=False)
     threads: Threads = Threads()  # noqa: RUF009 (it is frozen)

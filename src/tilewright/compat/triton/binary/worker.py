@@ -72,12 +72,14 @@ def inspect(request: Request) -> Binary:
     local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+)", log.getvalue())
     stack_bytes, stored, loaded = map(int, local.groups()) if local else (0, 0, 0)
     compile_s = time.thread_time() + _children_s() - started_s
+    # Reading the machine code takes a while, and a loop with a dot is never unrolled.
+    may_unroll = bool(local) and "scf.for" in request.ttir and "tt.dot" not in request.ttir
+    looped_bytes, loads_in_flight = sass.in_loops(cubin) if stored or may_unroll else (0, 0)
     return Binary(
         stack_bytes=stack_bytes,
         spilled_bytes=stored + loaded,
-        spilled_in_loops_bytes=min(sass.local_bytes_in_loops(cubin), stored + loaded)
-        if stored
-        else 0,
+        spilled_in_loops_bytes=min(looped_bytes, stored + loaded),
+        loads_in_flight=loads_in_flight,
         vector_bytes=llir.vector_bytes(unoptimised[0]),
         compile_s=compile_s,
         shared_bytes=module.get_int_attr("ttg.shared"),
