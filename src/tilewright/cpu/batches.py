@@ -14,7 +14,7 @@ from tilewright.cpu.assemble import SHAPED_OPERANDS
 from tilewright.cpu.code import ACCESSES, ANY_LANES, NOT_LANEWISE, Flag, Instr, Reg
 from tilewright.cpu.slices import CONTROL
 
-_MAX_PROGRAMS = 256
+_FEW_PROGRAMS, _MAX_PROGRAMS = 32, 256
 _MAX_RANK = 4  # with the new one, all that the engine can hold without lanes
 # With a barrier, the lanes of different programs would seem to be ordered. An address made from an
 # integer may be anywhere, and the other instructions have no form for a batch.
@@ -39,7 +39,9 @@ def batch_size(instrs: Sequence[Instr], lanes: int) -> int:
         for instr in instrs
     ):
         return 1
-    return max(min(lanes // max([1, *map(math.prod, shapes)]), _MAX_PROGRAMS), 1)
+    fitting = lanes // max([1, *map(math.prod, shapes)])
+    # A grid is batched only if it has several batches, so large ones are kept to half the lanes.
+    return max(min(fitting // 2, _MAX_PROGRAMS), min(fitting, _FEW_PROGRAMS), 1)
 
 
 def batched(instrs: Sequence[Instr], programs: int) -> list[Instr]:

@@ -28,7 +28,7 @@ from tilewright.support.memo import Memo
 _SLOW = frozenset({"advance", "repeat", "dot", "scan", "print"})
 _LIBRARY_CALL_LANES = 64  # most of libdevice is not vectorised
 # The most lanes in a tile of a batch. Data should stay in the cache; most addresses have no lanes.
-_BATCH_LANES, _BATCH_ADDRESSES = 1 << 13, 1 << 16
+_BATCH_LANES, _BATCH_ADDRESSES = 1 << 14, 1 << 17
 _memo = Memo("code", "cpu/**/*.py", "ir/**/*.py")
 
 

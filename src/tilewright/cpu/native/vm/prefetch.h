@@ -42,7 +42,7 @@ class Prefetcher {
 
  private:
   static constexpr int kSites = 64, kRanges = 8, kLineBytes = 64;
-  static constexpr int kStepBytes = 16 * kLineBytes, kMaxBytes = 32 << 10;
+  static constexpr int kStepBytes = 16 * kLineBytes, kMaxBytes = 64 << 10;
   struct Range {
     int64_t begin, end;
   } ranges_[kRanges];
