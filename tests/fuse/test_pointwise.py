@@ -1,14 +1,17 @@
 """Torch's pointwise ops join a fused launch, with the bits that they have by themselves."""
 
 import contextlib
+import operator
 import re
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tests.fuse.kernels import axpy
+from tilewright.fuse.window import Window
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -201,3 +204,47 @@ def test_counts_on_the_host_advance_as_in_torch(add):
         run(counts)
         results.append([(each.item(), each._version > 0) for each in counts])
     assert results[0] == results[1]
+
+
+def updates(xs, ys):
+    xs[0].add_(1)  # only once work is deferred are calls offered
+    torch._foreach_add_(xs, ys, alpha=0.5)
+    torch._foreach_addcmul_(xs, ys, tuple(ys), 0.25)
+    torch._foreach_addcdiv_(xs, ys, ys, [2.0, 3])
+    return torch._foreach_mul(xs, scalar=3)
+
+
+@pytest.mark.any_triton
+@pytest.mark.parametrize(
+    ("around", "change", "is_direct"),
+    [
+        (torch.no_grad, torch.clone, True),
+        (torch.enable_grad, lambda y: y.clone().requires_grad_(), False),
+        (torch.no_grad, lambda y: (-y)._neg_view(), False),
+        (lambda: FlopCounterMode(display=False), torch.clone, False),
+    ],
+)
+def test_a_foreach_op_that_comes_again_skips_the_dispatcher_if_nothing_needs_it(
+    monkeypatch, around, change, is_direct
+):
+    seen, torch_op = [], Window.torch_op
+    monkeypatch.setattr(Window, "torch_op", lambda *a: seen.append(str(a[1])) or torch_op(*a))
+    start, ys = [randn(5), randn(70)], [randn(5), randn(70)]
+    with torch.no_grad():
+        tw.fuse(updates)([x.clone() for x in start], ys)
+    seen.clear()
+
+    def within(*lists):
+        with around():
+            return updates(*lists)
+
+    results, versions = [], []
+    for wrap in tw.fuse, lambda function: function:
+        xs, others = [x.clone() for x in start], list(map(change, ys))
+        with torch.no_grad():
+            results.append(wrap(within)(xs, others))
+        versions.append([x._version for x in xs])
+    assert all(map(operator.ge, *versions))  # under a mode, torch itself counts no write
+    for found, expected in zip(*results, strict=True):
+        assert torch.equal(found, expected) and found.requires_grad == expected.requires_grad
+    assert is_direct == all("_foreach_add" not in name for name in seen)

@@ -23,6 +23,7 @@ from tilewright.compat.callers import caller, remembering_caller
 from tilewright.compat.fast import interposition
 from tilewright.compat.fast.arguments import Shortcut, step_count
 from tilewright.compat.seam import Handler, Hook, Rank, handling
+from tilewright.compat.torch import foreach
 from tilewright.compat.torch.dispatch import (
     ITEM,
     backward_pass,
@@ -56,6 +57,9 @@ class Queue(Protocol):
 
     def torch_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Gives the op's result."""
+
+    def repeat_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The same, of one that torch has not looked at, or else `NotImplemented`."""
 
     def flush(self, reason: str) -> None:
         """Must submit all that has been deferred."""
@@ -173,6 +177,14 @@ def _to_queue(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 @never_traced
+def _take_foreach(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Any:
+    queue, named = current_queue(), kwargs or {}
+    if queue and (op := undeferred(foreach.op_of, function, args, named)):
+        return undeferred(queue.repeat_op, op, args, named)
+    return NotImplemented
+
+
+@never_traced
 def _step_count(inner: Any, count: Any) -> Any:
     """Torch's optimizers read two a tensor, which through a dispatch mode is slow."""
     return step_count(count)
@@ -256,7 +268,13 @@ _ON_VIRTUAL_GPU = _HANDLERS | {
 @contextlib.contextmanager
 def _around_users_code() -> Iterator[None]:
     with interposition.observing(interrupt), hooks.ADAM_STEP_COUNT.set_to(step_count):
+        _offer_foreach()
         yield
+
+
+@functools.cache
+def _offer_foreach() -> None:
+    interposition.offer_calls(foreach.functions(), _take_foreach)
 
 
 _interposition = Shared(_around_users_code)

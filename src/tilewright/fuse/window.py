@@ -106,10 +106,7 @@ class Window:
         find = reductions.find if op in reductions.OPS else ops.find
         found = None if is_observed or tables.obstacle() else find(op, args, kwargs, device)
         if found and not isinstance(found, str):
-            with deferral.lock:
-                result = found.defer(self._pending_on(device, raw_stream(device)), caller())
-                self._limit_memory()
-            return result
+            return self._defer_op(found, device)
         if found is None and not is_observed and counts.advanced(op, args, kwargs):
             return None
         if found and len(self._left_out) < _MAX_LEFT_OUT:
@@ -122,6 +119,17 @@ class Window:
         if self._pending and type(result) is Tensor and not schema_of(op).aliases:
             with deferral.lock:
                 self._limit_memory(result.numel() * result.itemsize * result.is_cuda)
+        return result
+
+    def repeat_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        device = current_device()
+        found = None if tables.obstacle() else ops.find(op, args, kwargs, device, is_checked=False)
+        return self._defer_op(found, device) if isinstance(found, ops.Found) else NotImplemented
+
+    def _defer_op(self, found: Any, device: int) -> Any:
+        with deferral.lock:
+            result = found.defer(self._pending_on(device, raw_stream(device)), caller())
+            self._limit_memory()
         return result
 
     def interrupt(self, cause: str, tensor: Tensor | None) -> None:

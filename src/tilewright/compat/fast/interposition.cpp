@@ -22,6 +22,7 @@ int PyTuple_SetItem(Object tuple, intptr_t at, Object stolen);
 intptr_t PyTuple_Size(Object tuple);
 Object PyDict_New();
 int PyDict_SetItem(Object dict, Object key, Object value);
+Object PyObject_CallFunctionObjArgs(Object function, ...);
 void Py_IncRef(Object);
 void Py_DecRef(Object);
 void* PyGILState_GetThisThreadState();
@@ -42,6 +43,7 @@ struct Settings {
   Object (*bind_method)(Object descriptor, Object instance, Object type);
   intptr_t method_at, builtin_call_at, flags_at;  // indices of words
   intptr_t mark;                                  // in the flags of a method that is interposed
+  Object take_call, declined;  // a function that may stand in for a call, and its way to say no
 };
 
 namespace {
@@ -72,6 +74,8 @@ constexpr std::array<Call, kThunks> make_thunks(std::index_sequence<N...>) {
 constexpr auto thunks = make_thunks(std::make_index_sequence<kThunks>());
 
 // A built-in function that takes a tuple has no vectorcall of its own.
+// If it is `offered`, `take_call` may take it while this thread has deferred work.
+template <bool offered>
 Object call_with_tuple(Object callable, Object* arguments, size_t count, Object names) {
   const intptr_t positional = count & INTPTR_MAX, named = names ? PyTuple_Size(names) : 0;
   const Object tuple = PyTuple_New(positional), dict = tuple && named ? PyDict_New() : nullptr;
@@ -84,7 +88,12 @@ Object call_with_tuple(Object callable, Object* arguments, size_t count, Object 
     is_whole = !PyDict_SetItem(dict, PyTuple_GetItem(names, at), arguments[positional + at]);
   }
   const auto call = reinterpret_cast<Object (*)(Object, Object, Object)>(settings->call_builtin);
-  const Object result = is_whole ? call(callable, tuple, dict) : nullptr;
+  Object result = nullptr;
+  if (offered && is_whole && is_deferring_here() && !*settings->in_queue) {
+    result = PyObject_CallFunctionObjArgs(settings->take_call, callable, tuple, dict, nullptr);
+    if ((is_whole = result == settings->declined)) Py_DecRef(std::exchange(result, nullptr));
+  }
+  if (is_whole) result = call(callable, tuple, dict);
   Py_DecRef(tuple), Py_DecRef(dict);
   return result;
 }
@@ -116,13 +125,18 @@ TW_EXPORT void tw_configure(const Settings* given) { settings = given; }
 
 // Puts a thunk in the place of a function pointer. False if there is none left.
 TW_EXPORT bool tw_interpose(Call* slot) {
-  const Call original = *slot ? *slot : call_with_tuple;
+  const Call original = *slot ? *slot : call_with_tuple<false>;
   size_t at = 0;
   while (at < used && originals[at] != original && thunks[at] != original) ++at;
   if (at == kThunks) return false;
   if (at == used) originals[used++] = original;
   *slot = thunks[at];
   return true;
+}
+
+// For the vectorcall of a built-in function, if it has none.
+TW_EXPORT void tw_offer_calls(Call* slot) {
+  if (!*slot) *slot = call_with_tuple<true>;
 }
 
 // The `tp_descr_get` of method descriptors: a bound method is interposed if its descriptor is.

@@ -60,12 +60,14 @@ class _Settings(ctypes.Structure):
         *((name, c_void_p) for name in ("name_of_op", "reaches_dispatch_mode")),
         *((name, c_void_p) for name in ("call_builtin", "bind_method")),
         *((name, c_size_t) for name in ("method_at", "builtin_call_at", "flags_at", "mark")),
+        *((name, py_object) for name in ("take_call", "declined")),
     )
 
 
 _SIGNATURES = {
     "tw_configure": (None, c_void_p),
     "tw_interpose": (c_bool, c_void_p),
+    "tw_offer_calls": (None, c_void_p),
     "tw_observe_ops": (c_uint64, c_void_p),
     "tw_libraries_loaded": (c_uint64,),
 }
@@ -153,6 +155,16 @@ def _connect(report: Report) -> tuple[c_void_p, Callable[[c_uint64], object]]:
     binder.value = ctypes.cast(_library().tw_bind_method, c_void_p).value or 0
     add = address("_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE")
     return add, symbols["_ZN2at14removeCallbackEm"]
+
+
+def offer_calls(functions: Iterable[Any], take: Callable[..., Any]) -> None:
+    """While a thread has deferred work, `take(function, args, kwargs)` stands in for its calls.
+
+    It gets no `kwargs` if there are none, and gives `NotImplemented` to have the call made.
+    """
+    _settings.take_call, _settings.declined = take, NotImplemented
+    for function in functions:
+        _library().tw_offer_calls(id(function) + _BUILTIN_CALL * _WORD)
 
 
 def _require_known_layout() -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 from array import array
 from collections.abc import Callable
 from ctypes import c_char_p, c_float, c_int64, c_void_p, py_object
@@ -14,10 +15,14 @@ import torch
 from tilewright.launch import extent
 from tilewright.support.native import load_built
 
+_KEY, _KEYS = torch._C.DispatchKey, torch._C.DispatchKeySet
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 # In the order of `Interfaces` in layouts.cpp.
 _QUERIES = "layout dtype device_type device_index dim data_ptr sizes strides".split()  # noqa: SIM905
-_NEGATIVE = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative).raw_repr()
+_NEGATIVE, _ORDINARY = (
+    functools.reduce(operator.or_, (_KEYS(getattr(_KEY, name)).raw_repr() for name in names))
+    for names in (["Negative"], ["CUDA", "AutogradCUDA", "ADInplaceOrView", "AutocastCUDA"])
+)
 _IMPL_WORDS = 23  # of torch's `TensorImpl`
 _CPU_DOUBLE, _KIND_BITS = 0x1FF000007, (1 << 40) - 1  # its dtype and its optional device
 _SIGNATURES = {
@@ -60,6 +65,11 @@ class Layouts(NamedTuple):
     addresses: bytes  # a word for each
     dispatch_keys: int  # that any of them may have
     without_memory: int  # how many have no address
+
+    @property
+    def are_ordinary(self) -> bool:
+        """Whether, under `no_grad`, the dispatcher would only find the kernel for the GPU."""
+        return not self.dispatch_keys & ~_ORDINARY
 
     @property
     def may_be_negated(self) -> bool:

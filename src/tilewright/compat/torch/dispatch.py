@@ -47,6 +47,11 @@ def intercepting_all_ops(handler: OpHandler) -> contextlib.AbstractContextManage
     return contextlib.nullcontext() if is_active else _AllOps(handler)
 
 
+def is_only_mode() -> bool:
+    """Whether an op would go to the mode of `intercepting_all_ops`, and to no other."""
+    return mode_count() == 1 and type(torch._C._get_dispatch_stack_at(0)) is _AllOps
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():

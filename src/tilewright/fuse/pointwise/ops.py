@@ -140,15 +140,22 @@ def _numbers(column: _Column, given: dict[str, Any], count: int) -> bytes:
 _templates: dict[Hashable, Template] = {}
 
 
-def find(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int) -> Found | str | None:
-    """None if the op is not pointwise, and the reason if it is but cannot be fused."""
+def find(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int, is_checked: bool = True
+) -> Found | str | None:
+    """None if the op is not pointwise, and the reason if it is but cannot be fused.
+
+    Unless it `is_checked` by torch's dispatcher, only a call like an earlier one is found.
+    """
     shape = shape_of(op)
     if shape is None:
         return None
     given, addresses = dict(zip(shape.arguments, args, strict=False), **kwargs), {}
     key: list[Hashable] = [op, device]
     takes_negated = schema_of(op).takes_negated
-    for name, value in given.items():
+    for name in shape.arguments:
+        if (value := given.get(name)) is None:
+            continue
         is_listed = isinstance(value, list | tuple)
         values = value if type(value) is list else list(value) if is_listed else [value]
         if not values or not isinstance(values[0], Tensor):
@@ -160,9 +167,13 @@ def find(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: int) -> F
         read = read_layouts(values)
         if not read or (takes_negated and read.may_be_negated and any(map(Tensor.is_neg, values))):
             return "its operands are not plain tensors"
+        if not (is_checked or read.are_ordinary):
+            return None
         given[name], addresses[name] = values, read.addresses
         key += name, read.key, read.without_memory and bytes(map(bool, array("q", read.addresses)))
     if (template := _templates.get(whole := tuple(key))) is None:
+        if not is_checked:
+            return None
         if not isinstance(items := recognise(op, args, kwargs, device), list):
             return items
         if (template := _template_of(shape, items, given)) is None:
