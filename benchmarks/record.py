@@ -1,11 +1,12 @@
 """What recording costs a decoding loop, and whether a fault in it is named afterwards.
 
-python -m benchmarks.record overhead faults     on a GPU
-python -m benchmarks.record host                with none: Triton's launcher on a stand-in driver
+python -m benchmarks.record overhead memory faults     on a GPU
+python -m benchmarks.record host                       with none, on a stand-in driver
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -22,17 +23,20 @@ import tilewright as tw
 from benchmarks.recorder import decoder
 
 TARGET = 1.10
-_ROUNDS = 9
+_ROUNDS, _STRETCH = 9, 8
 
 
 def _seconds(model, step):
+    """The mean step, in each of a few stretches."""
     model.lengths.fill_(model.first)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(decoder.STEPS):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / decoder.STEPS
+    marks = []
+    for at in range(decoder.STEPS + 1):
+        if at % _STRETCH == 0:
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        if at < decoder.STEPS:
+            step()
+    return [(end - start) / _STRETCH for start, end in itertools.pairwise(marks)]
 
 
 def overhead(size, folder):
@@ -45,14 +49,19 @@ def overhead(size, folder):
                 model.lengths.fill_(model.first)
                 step = model.captured() if mode == "graph" else model.step
                 step()
-                times[is_recorded].append(_seconds(model, step))
+                times[is_recorded] += _seconds(model, step)
         plain, recorded = (statistics.median(times[key]) for key in (False, True))
-        worst = max(b / a for a, b in zip(*times.values(), strict=True))
+        best = min(times[True]) / min(times[False])
         print(
             f"{mode}: {plain * 1e6:.0f} us a step, and {recorded * 1e6:.0f} recorded: "
-            f"{recorded / plain:.3f}x (worst round {worst:.3f}x, target {TARGET}x)"
+            f"{recorded / plain:.3f}x (of the best stretches {best:.3f}x, target {TARGET}x)"
         )
         passed &= recorded / plain < TARGET
+    return passed
+
+
+def memory(size, folder):
+    model = decoder.Decoder(size)
     with tw.record(folder / "run"):
         peaks = []
         for _ in range(2):  # the first fills the log
@@ -60,7 +69,7 @@ def overhead(size, folder):
                 _seconds(model, model.step)
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
     print(f"memory: the peak grows by {peaks[1] - peaks[0]:.1f} MiB over as many steps again")
-    return passed
+    return peaks[1] - peaks[0] < 16
 
 
 def faults(size, folder):
@@ -108,12 +117,12 @@ def host(size, folder):
 
 
 def main():
-    sections = {each.__name__: each for each in (overhead, faults, host)}
+    sections = {each.__name__: each for each in (overhead, memory, faults, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="+", choices=sections)
     parser.add_argument("--size", choices=decoder.SIZES, default="full")
     flags = parser.parse_args()
-    is_virtual = "overhead" in flags.sections and not torch.cuda.device_count()
+    is_virtual = {"overhead", "memory"} & {*flags.sections} and not torch.cuda.device_count()
     with (
         tempfile.TemporaryDirectory() as folder,
         tw.check() if is_virtual else contextlib.nullcontext(),  # whose times mean nothing

@@ -109,6 +109,7 @@ def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]
         for kind in ("load", "store"):
             if some := [each for each in accesses if each.kind == kind and each.sector_use]:
                 entry[kind] = sum(a.bytes for a in some) / sum(a.bytes / a.sector_use for a in some)
+                entry[f"worst {kind}"] = min(each.sector_use for each in some)
         if not profile.predicted:
             blocks, shared_bytes = ctypes.c_int(), ctypes.c_size_t(compiled.metadata.shared)
             ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(

@@ -139,6 +139,7 @@ def overhead(flags: argparse.Namespace, tool: str) -> dict[str, float]:
     launches = {
         "": workloads.add("cuda", 4000).launch,
         ", steered by memory": functools.partial(_steered[(1,)], x, length),
+        ", of a torch op": x.zero_,
     }
     repeats, found = _REPEATS[flags.size], {}
 

@@ -66,7 +66,8 @@ def overhead(flags: argparse.Namespace) -> Rows:
     for case in runs[0]["none"]:
         none, ours, proton = (min(run[tool][case] for run in runs) for tool in tools)
         # A kernel that is steered by memory is counted by a second one, at each launch.
-        met = None if "steered" in case else ours <= proton
+        met = ours <= proton if case in ("eager", "graph") else None
+        met = ours < 20 if case == "eager, steered by memory" else met
         yield (case, *(f"{each:.2f}" for each in (none, ours, proton))), met
 
 
@@ -169,11 +170,12 @@ def sectors(flags: argparse.Namespace) -> Rows:
     yield ("kernel", "access", "sector use", "ncu"), None
     for number, (name, entry) in enumerate(ours.items()):
         for kind in (kind for kind in metrics if kind in entry):
-            theirs = (float(read[number, metrics[kind]]) or float(read[number, copies])) / 100
-            yield (
-                (name, kind, f"{entry[kind]:.3f}", f"{theirs:.3f}"),
-                abs(entry[kind] - theirs) <= 0.1 * theirs,
-            )
+            plain, copied = (float(read[number, each]) / 100 for each in (metrics[kind], copies))
+            # If a kernel has both, their sum is unknown, and the worse is compared.
+            both = plain and copied and kind == "load"
+            use = entry[f"worst {kind}" if both else kind]
+            theirs = min(plain, copied) if both else plain or copied
+            yield (name, kind, f"{use:.3f}", f"{theirs:.3f}"), abs(use - theirs) <= 0.1 * theirs
 
 
 def step(flags: argparse.Namespace) -> Rows:

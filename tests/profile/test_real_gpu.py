@@ -36,6 +36,20 @@ def test_times_agree_with_torchs_profiler_before_and_after_it():
         assert ours == pytest.approx(theirs * 1e3, rel=0.1)
 
 
+def test_proton_starts_after_a_profile(tmp_path, copy_source):
+    script = f"""{copy_source}
+import tilewright as tw, triton.profiler as proton
+with tw.profile():
+    copy(8)
+proton.start("{tmp_path}/after")
+copy(8).sum().item()
+proton.finalize()
+"""
+    (tmp_path / "script.py").write_text(script)
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=120)
+    assert "copy_kernel" in (tmp_path / "after.hatchet").read_text()
+
+
 def test_libraries_and_copies_on_two_streams():
     a, side = torch.ones(2048, 2048, device="cuda", dtype=torch.bfloat16), torch.cuda.Stream()
     host = torch.ones(1 << 20, pin_memory=True)

@@ -118,6 +118,7 @@ class Recorder:
             probe().tw_clear(MAX_EVENTS)
             if not self.virtual:
                 stack.enter_context(cupti.timing())
+                self._warm_up()
             stack.callback(self._gather)
             stack.callback(self._count_dropped)
             places.begin()
@@ -210,6 +211,12 @@ class Recorder:
             for buffer in ring.all_rings():
                 collections.deque(buffer.drain(), maxlen=0)
                 self._dropped_before[buffer] = buffer.dropped()
+
+    def _warm_up(self) -> None:
+        """CUPTI delays its first launch by most of a millisecond, which is no part of the step."""
+        if torch.cuda.is_initialized():
+            with self.marks.hidden():
+                deferral.undeferred(self.ring().no_replay.zero_)
 
     def _count_dropped(self) -> None:
         try:

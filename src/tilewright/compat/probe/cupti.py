@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -17,8 +19,11 @@ from tilewright.compat.probe.library import probe
 from tilewright.compat.seam import Rank, handling
 from tilewright.support.errors import SetupError, UsageError
 from tilewright.support.native import memory_maps
+from tilewright.support.patching import environment
 
 _ALREADY_SUBSCRIBED = 39
+
+_in_use = ""  # the path of the copy of CUPTI that the last profile used
 
 
 def rival() -> str | None:
@@ -58,13 +63,11 @@ def keeping_rivals_out() -> Iterator[None]:
 @contextlib.contextmanager
 def timing() -> Iterator[None]:
     """The probe records all work that the GPUs of this process finish in the block."""
-    library = _library()
-    status = probe().tw_start_timing(library._handle)
-    # A profiler that has stopped never lets go by itself. Users of cupti-python decide when to.
-    if status == _ALREADY_SUBSCRIBED and "cupti" not in sys.modules:
-        for path in _loaded_copies():
-            ctypes.CDLL(path).cuptiFinalize()
-        status = probe().tw_start_timing(library._handle)
+    global _in_use
+    library, status = _start()
+    if status == _ALREADY_SUBSCRIBED:
+        _detach()
+        library, status = _start()
     if status == _ALREADY_SUBSCRIBED:
         raise UsageError(f"{caller()}: another profiler is active, and a GPU serves one at a time")
     if status:
@@ -79,6 +82,41 @@ def timing() -> Iterator[None]:
         yield
     finally:
         probe().tw_stop_timing()
+        _in_use = _path_of(library)
+        if _in_use != _loaded_copies()[0]:  # as Proton does, which lets torch.profiler start
+            library.cuptiFinalize()
+        _share_with_proton()
+
+
+def _start() -> tuple[ctypes.CDLL, int]:
+    """The driver serves one copy of CUPTI. Proton's comes first, since it cannot take another."""
+    own = _library()
+    for library in (*map(ctypes.CDLL, _loaded_copies()[1:]), own):
+        if (status := probe().tw_start_timing(library._handle)) != _ALREADY_SUBSCRIBED:
+            break
+    return library, status
+
+
+def _path_of(library: ctypes.CDLL) -> str:
+    return next(path for path in _loaded_copies() if ctypes.CDLL(path)._handle == library._handle)
+
+
+@functools.cache
+def _share_with_proton() -> None:
+    """Left to itself, it would load a second copy."""
+
+    def start(inner: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        with tempfile.TemporaryDirectory() as folder, environment("TRITON_CUPTI_LIB_PATH", folder):
+            Path(folder, "libcupti.so").symlink_to(_in_use)
+            return inner(*args, **kwargs)
+
+    hooks.PROTON_START.add(Rank.EXECUTE, start)
+
+
+def _detach() -> None:
+    """A profiler that has stopped never lets go by itself. Users of cupti-python decide when to."""
+    for path in () if "cupti" in sys.modules else _loaded_copies():
+        ctypes.CDLL(path).cuptiFinalize()
 
 
 def devices_in_use() -> list[int]:

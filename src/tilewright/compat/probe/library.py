@@ -38,8 +38,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tw_lost": (c_int64,),
     **{f"tw_read_{what}": _READER for what in ("totals", "events", "name", "inputs", "outputs")},
 }
-EFFORTS = "ops", "inner_ops", "nodes"  # running counts, as in probe.h
-_EVENT_FIELDS = "total", "visit", "stream", "start_ns", "end_ns", "submitted_ns", *EFFORTS
+_EVENT_FIELDS = (
+    *("total", "visit", "stream", "start_ns", "end_ns", "submitted_ns"),
+    *("overhead_ns", "ops", "nodes"),  # running totals, as in probe.h
+)
 _EVENT = np.dtype([(name, np.int64) for name in _EVENT_FIELDS])
 
 _library: ctypes.CDLL | None = None

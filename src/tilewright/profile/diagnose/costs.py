@@ -6,10 +6,12 @@ from tilewright.compat.probe.calls import Call, tensors_in
 
 # On the host, with the Python around them.
 TRITON_LAUNCH_NS, TRITON_ARGUMENT_NS = 9_500, 1_000
-LIBRARY_OP_NS = 21_000  # one that goes through cuBLAS or cuDNN
-TORCH_OP_NS = 7_000
-MODULE_OP_NS = 28_600  # any op of an nn.Module or of backward, with the views and calls between ops
-AUTOGRAD_NS = 40_000  # more, for each launch of backward: recording the graph, and walking it
+TRITON_BACKWARD_NS = 20_000  # more, for the Python of an autograd function
+OP_NS = 5_000  # each one that Python calls, whether or not it launches anything
+NODE_NS = 37_000  # each one of autograd's: to record it, to run it, and to free it
+LAUNCH_NS, LIBRARY_LAUNCH_NS = 4_000, 17_000  # of an op. The second is through cuBLAS or cuDNN
+IN_MODEL_NS = 13_000  # more, in an nn.Module or in backward, where little code runs twice in a row
+REPLAY_NS = 5_000
 LISTED_TENSOR_NS = 1_100  # each one in the lists of a foreach op, or in a row of `tw.foreach`
 TRIAL_NS = 125_000_000  # Triton's `do_bench` warms up for 25 ms, and then times for 100
 
@@ -44,14 +46,13 @@ def triton_launch_ns(arguments: int) -> int:
     return TRITON_LAUNCH_NS + TRITON_ARGUMENT_NS * arguments
 
 
-def torch_op_ns(call: Call, *, in_model: bool) -> int:
+def torch_launch_ns(call: Call, *, in_model: bool) -> int:
     name = call.name.partition("::")[2]
     if name.startswith(("_foreach_", "_fused_")):
         listed = [value for value in (*call.inputs, *call.outputs) if isinstance(value, list)]
-        return TORCH_OP_NS + LISTED_TENSOR_NS * sum(1 for _ in tensors_in(listed))
-    if in_model:
-        return MODULE_OP_NS
-    return LIBRARY_OP_NS if any(word in name for word in _LIBRARY_WORDS) else TORCH_OP_NS
+        return LAUNCH_NS + LISTED_TENSOR_NS * sum(1 for _ in tensors_in(listed))
+    is_library = any(word in name for word in _LIBRARY_WORDS)
+    return (LIBRARY_LAUNCH_NS if is_library else LAUNCH_NS) + IN_MODEL_NS * in_model
 
 
 def kernel_ns(compute_ns: float, memory_ns: float) -> float:

@@ -84,6 +84,9 @@ def _saved_share(seen: Observations, study: Study, cure: _Cure) -> float:
     model_ns = study.model.time_ns()
     taken_ns = model_ns if seen.predicted else study.row.time_ns / study.row.count
     saved_ns = min(model_ns, taken_ns) - cure.time_ns
+    if cure.kind == "ragged-wave":  # the idle share is the same, however long a wave lasts
+        saved_ns = taken_ns * (1 - cure.time_ns / model_ns)
+        saved_ns = min(saved_ns, taken_ns - (study.row.roofline_ns or 0) / study.row.count)
     return saved_ns / taken_ns if saved_ns >= max(_OF_A_LAUNCH * taken_ns, _LEAST_NS) else 0.0
 
 

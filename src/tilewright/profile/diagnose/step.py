@@ -87,10 +87,17 @@ class Timing:
             for at in (*study.totals, *study.others):
                 gpu_ns[at] = costs.LEAST_KERNEL_NS + (gpu_ns[at] - costs.LEAST_KERNEL_NS) * factor
         host_ns = self.per_piece(list(map(_host_ns, seen.totals, seen.calls)))
+        events, clock = self._events, self._events["submitted_ns"]
+        effort = events["ops"] * costs.OP_NS + events["nodes"] * costs.NODE_NS
+        effort_ns = np.maximum(np.diff(effort, prepend=effort[:1]), 0)
+        traced = _spans([each for each in seen.pauses if each.is_torchs])  # Dynamo runs ops too
+        host_ns = host_ns + effort_ns * (
+            _covered(traced, np.concatenate([clock[:1], clock[:-1]]), clock) == 0
+        )
         # The nodes of one replay are submitted together.
         replayed = self.per_piece([total.captured_scope != EAGER for total in seen.totals])
-        begins = np.diff(self._events["submitted_ns"], prepend=0) != 0
-        host_ns = np.where(replayed, begins * costs.TORCH_OP_NS, host_ns)
+        begins = np.diff(clock, prepend=0) != 0
+        host_ns = np.where(replayed, begins * costs.REPLAY_NS, host_ns)
         return host_ns.astype(float), self.per_piece(gpu_ns).astype(float)
 
     def _measured(self, waits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -100,6 +107,8 @@ class Timing:
         free = np.maximum.accumulate(np.where(waits, np.maximum(end, submitted), submitted))
         since = np.minimum(np.concatenate([submitted[:1], free[:-1]]), submitted)
         host_ns = submitted - since - _covered(self._pauses(), since, submitted)
+        overhead_ns = np.maximum.accumulate(self._events["overhead_ns"])
+        host_ns = np.maximum(host_ns - np.diff(overhead_ns, prepend=overhead_ns[:1]), 0)
         pending = np.arange(len(start)) - np.searchsorted(np.sort(start), submitted)
         host_ns = np.where(pending > _FULL_QUEUE, np.minimum(host_ns, np.median(host_ns)), host_ns)
         # Kernels of several streams overlap, and the queue runs them one after another.
@@ -255,11 +264,14 @@ def _kernel_ns(total: Total | None, row: Row | None, call: Call | None) -> float
 
 
 def _host_ns(total: Total, call: Call | None) -> float:
-    autograd_ns = costs.AUTOGRAD_NS * total.backward
     if call:
-        return autograd_ns + costs.torch_op_ns(call, in_model=bool(total.module or total.backward))
-    kernel = registry.sites[total.site].compiled
-    return autograd_ns + costs.triton_launch_ns(len(kernel.signature)) if kernel else 0
+        return costs.torch_launch_ns(call, in_model=bool(total.module or total.backward))
+    if kernel := registry.sites[total.site].compiled:
+        return (
+            costs.triton_launch_ns(len(kernel.signature))
+            + costs.TRITON_BACKWARD_NS * total.backward
+        )
+    return 0
 
 
 def _on_one_clock(events: np.ndarray, on_gpu: np.ndarray) -> np.ndarray:

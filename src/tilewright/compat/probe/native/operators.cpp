@@ -98,6 +98,14 @@ using Names = std::set<std::string, std::less<>>;
 Names &with_formula = *new Names, &with_cuda_kernel = *new Names;
 at::CallbackHandle handle, node_handle;
 
+std::atomic<int64_t> overhead_ns = 0;
+
+// Its lifetime is the probe's own work.
+struct Overhead {
+  const uint64_t start_ns = now_ns();
+  ~Overhead() { overhead_ns += now_ns() - start_ns; }
+};
+
 Frame& owner() {
   // A dispatch mode or a tensor subclass does the work of the op that called it.
   const std::string& name = frames[depth - 1].name;
@@ -134,7 +142,7 @@ void place_frame(Frame& frame, const Frame* outer) {
 void count_op(const Frame& frame, const Frame* outer) {
   const bool is_inner =
       outer && (outer->name.starts_with(kAten) || (outer->node && !outer->node->is_python));
-  if (frame.name.starts_with(kAten)) (is_inner ? effort.inner_ops : effort.ops)++;
+  effort.ops += frame.name.starts_with(kAten) && !is_inner;
 }
 
 // The engine has opened a range around the node, which also holds its sums of gradients.
@@ -157,6 +165,7 @@ std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& op) {
       frames[depth - 1].has_kernel = true, emulation_depth = 1;
     return nullptr;
   }
+  const Overhead overhead;
   if (depth == frames.size()) frames.emplace_back();
   Frame& frame = frames[depth++];
   frame.name = name;
@@ -182,6 +191,7 @@ void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
   Frame& frame = frames[depth - 1];
   if (frame.has_kernel && !current_site) simulate_work(current_origin());
   if (frame.call) {
+    const Overhead overhead;
     thread_local Description outputs;
     outputs.clear();
     outputs.list(op.outputs());
@@ -194,6 +204,7 @@ void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
 
 Origin current_origin() {
   Origin origin{.site = int32_t(current_site), .time_ns = int64_t(now_ns())};
+  origin.overhead_ns = overhead_ns;
   if (origin.site > kHiddenSite) origin.place = launch_place;
   else if (!origin.site && depth) origin.place = frames[depth - 1].place;
   if (const ScopeInfo* info = scope_info()) origin.scope = info->scope, origin.visit = info->visit;

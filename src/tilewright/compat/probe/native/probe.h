@@ -49,6 +49,7 @@ struct Origin {
   bool first = false;            // whether this is the first work of that call
   Place place;
   int64_t time_ns = 0;
+  int64_t overhead_ns = 0;  // that the probe has spent on torch's ops so far
 };
 
 // A kernel, a copy or a fill that has ended.
@@ -69,9 +70,8 @@ inline std::atomic<bool> simulating = false;
 
 // What the script has had torch do so far, with no GPU. The host's time is predicted from these.
 struct Effort {
-  std::atomic<int64_t> ops = 0;        // called from Python
-  std::atomic<int64_t> inner_ops = 0;  // called by other ops, or by backward
-  std::atomic<int64_t> nodes = 0;      // of autograd's, that have run
+  std::atomic<int64_t> ops = 0;    // called from Python, views included
+  std::atomic<int64_t> nodes = 0;  // of autograd's, that have run
 };
 inline Effort effort;
 

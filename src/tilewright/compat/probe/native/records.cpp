@@ -23,8 +23,8 @@ struct Total {
   int64_t count, time_ns, overlap_ns, bytes;
 };
 struct Event {
-  int64_t total, visit, stream, start_ns, end_ns, submitted_ns;
-  int64_t ops = effort.ops, inner_ops = effort.inner_ops, nodes = effort.nodes;
+  int64_t total, visit, stream, start_ns, end_ns, submitted_ns, overhead_ns;
+  int64_t ops = effort.ops, nodes = effort.nodes;
 };
 
 class Texts {
@@ -94,8 +94,8 @@ void add_work(const Work& work, const Origin& origin, const Origin* node) {
   total.bytes += work.bytes;
   if (untimed) return;
 
-  const Event event{int64_t(place->second), origin.visit, work.stream,
-                    work.start_ns,          work.end_ns,  origin.time_ns};
+  const Event event{int64_t(place->second), origin.visit,   work.stream,       work.start_ns,
+                    work.end_ns,            origin.time_ns, origin.overhead_ns};
   Event& last = records.last_on_stream[{work.device, work.stream}];
   if (last.start_ns <= event.start_ns && event.start_ns < last.end_ns)
     total.overlap_ns += std::min(last.end_ns, event.end_ns) - event.start_ns;
