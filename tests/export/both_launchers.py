@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
+from triton.language.extra.cuda import gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
@@ -57,7 +58,7 @@ def launches(folder):
         return wrapper
 
     args = torch.zeros(16, 32), torch.zeros(1 << 14).long(), torch.zeros(1 << 15).double(), 0.1
-    with mock.patch.multiple(device_code, _with_wait=str, _WAIT="left out, to compare the code"):
+    with mock.patch.object(device_code, "overlapping", str):  # to compare the code
         exported = tw.export(aligned(function), args, target="sm_80,sm_90", path=folder / "export")
     driver, found = CudaDriver(), {}
     triton.runtime.driver.set_active(driver)
@@ -113,8 +114,26 @@ def tuning(folder):
     return at_export, logged(lambda: tw.load(folder / "tuned")(x))
 
 
+@triton.jit
+def early_kernel(x):
+    value = tl.load(x)
+    gdc_wait()
+    tl.store(x + 1, value)
+
+
+def in_graph(folder):
+    def chain(x):
+        assert x.data_ptr() % 16 == 0
+        for is_dependent in False, False, True, True:
+            early_kernel[(1,)](x, launch_pdl=is_dependent)
+
+    x, options = torch.zeros(2), {"target": "sm_90", "graph": True, "path": folder / "graph"}
+    return logged(lambda: tw.load(tw.export(chain, (x,), **options))(x))
+
+
 if __name__ == "__main__":
     ctypes.CDLL("libcuda.so.1")
     loader.Library._device_of = lambda self, devices: torch.device("cpu")
     found = launches(folder := Path(sys.argv[1]))
+    found["in graph"] = in_graph(folder)
     print(json.dumps({**found, "relaunching": relaunching(), "tuning": tuning(folder)}))

@@ -68,6 +68,11 @@ def test_the_driver_gets_what_it_gets_from_triton(both, sm):
         assert ours[3]["attributes"] == [OVERLAPS]
 
 
+def test_a_kernel_that_reads_before_its_wait_overlaps_none_that_started_early(both):
+    overlaps = [call["attributes"] == [OVERLAPS] for call in launches_in(both["in graph"])]
+    assert overlaps == [True, True, False, True]
+
+
 def test_a_relaunch_gives_the_driver_what_triton_does(both):
     theirs, ours = map(launches_in, both["relaunching"])
     assert ours == theirs and ours[:2] == ours[4:] and ours[0] != ours[1]

@@ -66,6 +66,10 @@ class Instruction:
     def name(self) -> str:
         return self.opcode.partition(".")[0]
 
+    @property
+    def only_computes_or_hints(self) -> bool:
+        return self.name in _COMPUTING | _HINTS
+
 
 Statement = Declaration | Label | Brace | Instruction
 

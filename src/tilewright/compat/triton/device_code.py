@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tilewright.compat.triton.backend import lower
 from tilewright.compat.triton.compiled import NOMINAL_REGISTERS
 from tilewright.compat.triton.kernels import backend_of
+from tilewright.compat.triton.overlap import awaits_inputs, overlapping
 from tilewright.compat.triton.source_key import source_key
 from tilewright.hardware import Gpu
 from tilewright.launch import Kernel
@@ -27,9 +27,8 @@ _METADATA = (
     *("name", "shared", "num_warps", "tensordesc_meta", "tmem_size"),
     *("global_scratch_size", "global_scratch_align", "profile_scratch_size"),
 )
-_memo = Memo("export", "compat/triton/*.py")
+_memo = Memo("export", "compat/triton/*.py", "ir/ptx.py")
 _TF32, _TENSOR_MEMORY_COLUMNS = 11, 512
-_WAIT = "griddepcontrol.wait; // for the kernel before"
 # A descriptor that is taken apart has a second flag wherever it has this field.
 HAS_TF32_FLAG = hasattr(TensorDescriptor, "round_f32_to_tf32")
 
@@ -57,7 +56,7 @@ class DeviceCode:
     scratch_bytes: int = 0
     toolkit: int = 0  # the CUDA release that assembled it, as the driver numbers them: 13040
     tensor_maps: tuple[TensorMap, ...] = ()
-    awaits_inputs: bool = False  # it begins by waiting for the kernel before it
+    awaits_inputs: bool = False  # it waits for the kernel before it, before it touches memory
 
 
 def device_code(kernel: Kernel, gpu: Gpu) -> DeviceCode:
@@ -94,11 +93,12 @@ def compiled_with_metadata(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
     def build() -> bytes:
         is_ordinary = not (kernel.attributes.cooperative or kernel.attributes.dependent)
         can_wait = is_ordinary and kernel.target.backend == "cuda" and kernel.target.arch >= 90
-        edit = _with_wait if can_wait else str
+        edit = overlapping if can_wait else str
         outputs, metadata = lower(kernel.source, backend, options, backend.binary_ext, edit)
         code, kept = outputs[backend.binary_ext], {name: metadata.get(name) for name in _METADATA}
         assert isinstance(code, bytes)
-        kept["awaits_inputs"] = _WAIT in str(outputs.get("ptx"))
+        awaits = awaits_inputs(str(outputs.get("ptx")))
+        kept["awaits_inputs"] = awaits and not kernel.attributes.cooperative
         return json.dumps(kept).encode() + b"\n" + code
 
     environment = sorted(get_cache_invalidating_env_vars().items())
@@ -106,13 +106,6 @@ def compiled_with_metadata(kernel: Kernel) -> tuple[dict[str, Any], bytes]:
     stored = _memo(source_key(kernel.source, (settings, backend.hash())), build)
     metadata, _, code = stored.partition(b"\n")
     return json.loads(metadata), code
-
-
-def _with_wait(ptx: str) -> str:
-    """A kernel that begins by waiting for the one before it may be set up while that one runs."""
-    if ".nc" in ptx:  # ptxas may move such a load ahead of the wait
-        return ptx
-    return re.sub(r"\.entry [^{]*\{", lambda entry: f"{entry[0]}\n{_WAIT}", ptx)
 
 
 class RecordedKernel:

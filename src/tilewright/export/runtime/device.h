@@ -21,6 +21,7 @@ struct Work {
   int64_t sizes[3];  // the grid; or the bytes, and for a fill their value
   char *to, *from;
   bool in_graph = false;  // of the library's own, where overlapping launches costs the host nothing
+  bool follows_overlap = false;  // the kernel before it may start before its own inputs are ready
 };
 
 namespace device {

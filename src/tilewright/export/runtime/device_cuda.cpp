@@ -87,7 +87,9 @@ void launch(const Work& work, void** parameters, void* stream) {
   LaunchConfig config{{}, {}, 0, stream, attributes, 0};
   set_dimensions(config, work);
   unsigned& count = config.attribute_count;
-  if (kernel.flags & kOverlaps || (kernel.flags & kAwaitsInputs && work.in_graph))
+  // One that reads before its wait may count on all but the last kernel having ended.
+  if ((kernel.flags & kOverlaps && !work.follows_overlap) ||
+      (kernel.flags & kAwaitsInputs && work.in_graph))
     attributes[count++] = {kLaunchOverlaps, {1}};
   if (kernel.flags & kCooperative) attributes[count++] = {kLaunchCooperative, {1}};
   if (kernel.cluster > 1) {

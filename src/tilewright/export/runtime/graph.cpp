@@ -40,9 +40,12 @@ bool bring_up_to_date(CachedGraph& cached, Batch& batch) {
 void capture(CachedGraph& cached, Batch& batch, void* stream) {
   device::begin_capture(stream);
   try {
+    const Kernel* last = nullptr;
     for (const Batch::Step& step : batch.steps) {
       Work work = step.work;
       work.in_graph = true;
+      work.follows_overlap = last && last->flags & kAwaitsInputs;
+      last = work.kernel;
       device::issue(work, batch.parameters_of(step), stream);
       cached.nodes.push_back(device::last_node(stream));
     }

@@ -35,7 +35,7 @@ enum KernelFlags {
   kOverlaps = 1,  // programmatic dependent launch
   kCooperative = 2,
   kWaits = 4,         // on the CPU: its programs may wait for each other
-  kAwaitsInputs = 8,  // it begins by waiting for the kernel before it, so it may overlap that one
+  kAwaitsInputs = 8,  // it touches no memory until the kernel before it ends, so they may overlap
 };
 
 struct Kernel {
@@ -46,9 +46,9 @@ struct Kernel {
   int shared_bytes;
   int cluster;  // blocks
   int flags;
-  int64_t scratch_bytes;  // for each block
-  int64_t work;           // on the CPU: roughly how many lanes a program computes
-  int toolkit;            // the CUDA release that assembled it: 13040 for 13.4
+  int64_t scratch_bytes;   // for each block
+  int64_t work;            // on the CPU: roughly how many lanes a program computes
+  int toolkit;             // the CUDA release that assembled it: 13040 for 13.4
   const char* assertions;  // on the CPU: their messages
 };
 
