@@ -147,9 +147,11 @@ def _write(
 ) -> Exported:
     project, name = write_project(recipe, {}), recipe.name
     with folder.replacing(path, first_release.recognise) as new:
-        if recipe.weights.stored_bytes:
-            write_file(recipe.weights, recipe.weights_file, new / f"{name}.weights")
-        build(project, new)
+        with ThreadPoolExecutor(1) as pool:
+            built = pool.submit(build, project, new)
+            if recipe.weights.stored_bytes:
+                write_file(recipe.weights, recipe.weights_file, new / f"{name}.weights")
+            built.result()
         architectures = recipe.program.target.architectures
         own = local_gpu() if tune and project.is_tuned_on_use and architectures else None
         if own and own.arch in architectures:

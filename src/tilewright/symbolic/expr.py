@@ -215,6 +215,8 @@ def _add(*values: Value) -> Value:
 def _mul(*values: Value) -> Value:
     if len(values := tuple(each for each in values if isinstance(each, Expr) or each != 1)) == 1:
         return values[0]
+    if any(not isinstance(each, Expr) and not each for each in values):
+        return 0
     total: _Terms = {(): 1}
     for value in values:
         before, total = total, {}

@@ -46,7 +46,10 @@ def context() -> str:
     if modules:
         names = []
         for inner, outer in itertools.pairwise(modules):
-            known = itertools.chain(outer.named_children(), outer.named_modules())
+            # Layers are in a list, and searching all of a model for each would take quadratic time.
+            children = list(outer.named_children())
+            layers = ((f"{a}.{b}", m) for a, own in children for b, m in own.named_children())
+            known = itertools.chain(children, layers, outer.named_modules())
             names.append(next((n for n, each in known if each is inner), type(inner).__name__))
         path = ".".join([type(modules[-1]).__name__, *reversed(names)])
         parts.append(f"in `{path}`" + f", a {type(modules[0]).__name__}" * bool(names))

@@ -1,5 +1,6 @@
 """What symbolic capture yields: buffers, the steps that use them, and the guards they rest on."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -276,16 +277,24 @@ def launches_in(steps: Sequence[Step]) -> Iterator[Launch[Argument]]:
 
 def contents(item: object) -> Iterator[View | Expr]:
     """Every view and every expression that a step mentions."""
-    if isinstance(item, View | Expr):
-        yield item
-    if isinstance(item, tuple):
-        for member in item:
-            yield from contents(member)
-    elif isinstance(item, Launch):
-        yield from contents((item.grid, item.args))
-    elif is_dataclass(item) and not isinstance(item, Expr | Buffer | Frame):
-        for each in fields(item):
-            yield from contents(getattr(item, each.name))
+    pending = [item]
+    while pending:
+        if isinstance(item := pending.pop(), tuple):
+            pending += item[::-1]
+            continue
+        if isinstance(item, (View, Expr)):
+            yield item
+        kind: Any = type(item)
+        pending += [getattr(item, name) for name in _fields_with_contents(kind)]
+
+
+@functools.cache
+def _fields_with_contents(kind: Any) -> tuple[str, ...]:
+    """The last first."""
+    if issubclass(kind, Launch):
+        return "args", "grid"
+    is_open = not issubclass(kind, Expr | Buffer | Frame) and is_dataclass(kind)
+    return tuple(each.name for each in reversed(fields(kind))) if is_open else ()
 
 
 def moved(item: Any, buffers: Mapping[Buffer, Buffer]) -> Any:

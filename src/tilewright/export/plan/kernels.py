@@ -110,7 +110,8 @@ def _for_gpu(kernel: Kernel, setting: Setting) -> Binary:
     is_guess = kernel not in setting.expected and is_triton_language(kernel.source)
     if is_guess and effects_of_ttir(kernel.ttir).largest_tile > _LARGEST_GUESSED_TILE:
         raise UnsupportedError("its tiles are too large to build without an example that has them")
-    effects, code = known_effects(kernel), device_code(kernel, setting.gpu)
+    # Front ends run one at a time, so the one for the effects comes last, beside other back ends.
+    code, effects = device_code(kernel, setting.gpu), known_effects(kernel)
     flags = {
         "kOverlaps": kernel.attributes.dependent,
         "kCooperative": kernel.attributes.cooperative,
