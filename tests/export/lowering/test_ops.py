@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tests.export.lowering.checked import Checked
 
-pytestmark = pytest.mark.usefixtures("gpu", "cuda")
+pytestmark = pytest.mark.usefixtures("cuda")
 
 SEEDS = range(*map(int, os.environ.get("TILEWRIGHT_TEST_SEEDS", "0 2").split()))
 ROWS = range(2, 300)
@@ -88,6 +88,16 @@ def test_special_values_and_integer_division():
     def function(x, n):
         y = x[:, None]
         reals = x // y, x % y, x.maximum(y), x.clamp(-1, 2), (x + y).argmax(1), (x * y).amin(0)
+        reals += (
+            (x * y)[:, :6].argmin(1),
+            (x * y)[:, :2].argmax(1),
+            (n[:, None] * n).int().argmin(0),
+        )
+        reals += (
+            (x * y).sort(dim=0, stable=True),
+            x.sort(stable=True, descending=True),
+            x[1:].topk(3),
+        )
         m = n[:, None] | 1
         reals += (x + y).round(), 1 / (x / 9).round(), x.sqrt(), x.double().sqrt()
         return reals, n // m, n % m, n.div(m, rounding_mode="trunc"), n.to(torch.int8) * 100, n < x
@@ -136,20 +146,25 @@ def test_long_lines_are_sorted_selected_and_summed():
     for length in 1, 1100:
         x = torch.randint(50, (length,)).float()
         assert_like_torch(function, library, x.masked_fill(x == 7, math.nan))
+    x = torch.randint(50, (1100, 3)).float()
+    down = lambda x: (x.sum(0), x.argmax(0))  # noqa: E731
+    assert_like_torch(down, Checked(down, x), x)
     x = torch.randperm(1100).float()
-    assert_like_torch(lambda x: x.topk(5), Checked(lambda x: x.topk(5), x), x)
+    assert_like_torch(lambda x: x.topk(17), Checked(lambda x: x.topk(17), x), x)
 
 
 @pytest.mark.parametrize(
     ("queries", "mask", "dtype"),
     [
         (range(1, 2), torch.bool, torch.bfloat16),  # which splits the keys
-        (range(2, 200), torch.float32, torch.float32),
+        (range(2, 200), torch.float16, torch.float16),
         (range(2, 200), None, torch.float16),
     ],
 )
 def test_attention(queries, mask, dtype):
     def function(q, k, v, given):
+        if q.is_cuda:  # for fewer kernels
+            assert all(each.data_ptr() % 16 == 0 for each in (q, k, v, given))
         options = {"attn_mask": given} if mask else {"is_causal": True}
         return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
 
@@ -157,20 +172,23 @@ def test_attention(queries, mask, dtype):
         q, k = torch.randn(2, length, 4, 24).transpose(1, 2), torch.randn(2, 2, keys, 24)
         seen = torch.rand(2, 1, length, keys) < 0.7
         seen[0], seen[1, 0, 0] = torch.arange(keys) >= keys // 2, False  # a span, and an empty row
-        given = (
-            seen if mask == torch.bool else torch.randn(seen.shape).masked_fill(~seen, -math.inf)
-        )
+        added = torch.randn(seen.shape) * torch.arange(2).view(2, 1, 1, 1)
+        given = seen if mask == torch.bool else added.masked_fill(~seen, -math.inf).to(dtype)
         return q.to(dtype), k.to(dtype), torch.randn(2, 2, keys, 8).to(dtype), given
 
-    length, keys = {2: ("length", queries)}, {2: ("keys", range(2, 600))}
+    length, keys = {2: ("length", queries)}, {2: ("keys", range(2, 1000))}
     dynamic = {"q": length, "k": keys, "v": keys, "given": {**length, 3: keys[2]}}
     library = Checked(function, *arguments(queries[0], 7), dynamic=dynamic)
     if mask == torch.bool:
         library.assert_compiles()
-    for sizes in (queries[0], 2), (queries[-1], 333):
+    for sizes in (queries[0], 2), (queries[-1], 333 if queries[1:] else 900):
         assert_like_torch(
             function, library, *arguments(*sizes), tolerance=4 * torch.finfo(dtype).eps + 1e-5
         )
+    if mask is None:  # scores whose rounding error alone would overflow
+        q, k, *rest = arguments(queries[-1], 333)
+        assert library(q.sign() * 6e4, k.sign() * 6e4, *rest).isfinite().all()
+    assert ("join_splits" in library.launched) == (len(queries) == 1)
 
 
 def test_functions_of_floats_compile_for_amd():

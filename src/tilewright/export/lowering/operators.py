@@ -196,12 +196,27 @@ class _Tracer:
         found = DEFINITIONS.get(name) or decompositions.functional(op)
         if found is None or self._depth > _MAX_DEPTH:
             raise NoKernel(f"`{schema.name}` has neither a kernel nor a decomposition")
+        first_inside = self._next
         if (made := tree_leaves(self._inside(found, args, kwargs)))[0] is NotImplemented:
             raise NoKernel(f"`{schema.name}` has no decomposition for these arguments")
         for result, source in zip(tree_leaves(outcome), made, strict=outcome is not None):
-            if result is not None and result is not source and source is not None:
-                self._copy(self._slot(result, is_new=True), self._slot(source))
+            if result is None or result is source or source is None:
+                continue
+            is_new, own = storage_id(result) not in self._numbers, self._slot(source)
+            to = self._slot(result, is_new=True)
+            is_alike = to.layout.dims == own.layout.dims and to.layout.dtype == own.layout.dtype
+            if is_new and is_alike and len(made) == 1 and self._is_whole(own, first_inside):
+                self._numbers[storage_id(result)] = own.number
+                del self._temporaries[to.number]
+            else:
+                self._copy(to, own)
         return outcome
+
+    def _is_whole(self, slot: _Slot, first: int) -> bool:
+        """Whether it is all of a temporary of that number or a later one."""
+        if slot.number < first or slot.layout.offset != 0:
+            return False
+        return bool(self._temporaries[slot.number].buffer.size_bytes == slot.layout.nbytes)
 
     def _inside(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._depth += 1

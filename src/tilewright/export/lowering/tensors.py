@@ -170,8 +170,13 @@ class Tensors:
             self.before_writing(view.buffer)
         self.launches.add_steps(record, [each for each in reads if each], written, kind)
 
-    def is_unwritten(self, buffer: Buffer) -> bool:
-        return buffer.role == "temporary" and buffer not in self._versions
+    def is_stored(self, view: View) -> bool:
+        return self._version(view.buffer).element is None
+
+    def is_free(self, view: View) -> bool:
+        """Whether it is all of a temporary that nothing has written."""
+        is_unwritten = view.buffer.role == "temporary" and view.buffer not in self._versions
+        return is_unwritten and is_whole(view)
 
     def remembered(self, view: View, key: object, derive: Callable[[], View]) -> View:
         """Something in memory that follows from a view's, until that is written."""

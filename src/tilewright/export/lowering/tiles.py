@@ -9,6 +9,8 @@ from tilewright.symbolic.recorder import current
 
 _LANES = 1024  # eight for each thread of four warps, which is one load of 16-bit values
 _WIDEST = 4096
+_SQUARE = 64
+_MANY_ROWS = 1 << 16
 _WIDEST_DYNAMIC = 256  # a size that varies may be far below its bound
 _ENGINE_LANES = 16384  # the CPU engine pays for each instruction, and not for each register
 
@@ -53,15 +55,27 @@ def tiles_of(part: Part) -> Tiles:
         is_long = is_static(columns) or rows == 1
         width = block_for(columns, lanes if is_long else _WIDEST_DYNAMIC)
         height = block_for(rows, lanes // width)
+        if setting.specializes and _transposes(part):  # both sides then move whole cache lines
+            width, height = block_for(columns, _SQUARE), block_for(rows, _SQUARE)
         return Tiles(height, width, blocks(rows, height), blocks(columns, width))
 
     lengths = [columns, *(each.args[1].args[1] for each in reductions)]
     depth = max(block_for(n, _WIDEST if is_static(n) else _LANES // 2) for n in lengths)
     if part.column is None and _runs_along_rows(part):
-        depth, lanes = min(depth, 64), max(lanes, 2048)
+        depth, lanes = min(depth, 2048 // block_for(rows, _SQUARE)), max(lanes, 2048)
     width, height = block_for(columns, depth), block_for(rows, max(1, lanes // depth))
     warps, loops = 8 if height * depth >= 2048 else 4, nodes.greatest(columns) > width
+    if setting.specializes and depth < _LANES and nodes.greatest(rows) >= _MANY_ROWS:
+        height *= 2  # each thread then has two loads in flight
     return Tiles(height, width, blocks(rows, height), 1, warps, loops, depth)
+
+
+def _transposes(part: Part) -> bool:
+    """Whether some load has its neighbours in memory in the next row, and not the next column."""
+    if not part.rows or nodes.greatest(part.rows[-1].args[1]) < _SQUARE // 4:
+        return False
+    steps = (dict(load.args[1].args[1:]) for load in part.nodes("load"))
+    return any(each.get(part.rows[-1]) == 1 and each.get(part.column, 1) != 1 for each in steps)
 
 
 def _runs_along_rows(part: Part) -> bool:

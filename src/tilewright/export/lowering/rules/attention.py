@@ -1,7 +1,6 @@
 """`scaled_dot_product_attention`, as one flash kernel. For few queries, programs split the keys."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch
 from tilewright.export.lowering import kernels, nodes, tiles
 from tilewright.export.lowering.launches import launch
 from tilewright.export.lowering.nodes import Coordinates, Node, NoKernel, cast
-from tilewright.export.lowering.rules.pointwise import broadcast, compute, copy
+from tilewright.export.lowering.rules.pointwise import broadcast, copy
 from tilewright.export.lowering.rules.reductions import reduce
-from tilewright.export.lowering.tensors import Tensors, is_whole
+from tilewright.export.lowering.tensors import Tensors
 from tilewright.matmul.operands import FLOATS
 from tilewright.symbolic.expr import Value, apply, is_static
 from tilewright.symbolic.numbers import as_float
@@ -22,7 +21,9 @@ from tilewright.symbolic.triton.binding import Typed
 
 _MAX_DEPTH = 256
 _MAX_GROUP = 64
-_KEYS_OF_A_SPLIT, _MAX_SPLITS = 128, 16
+_MAX_SPLITS = 32
+_UNSPLIT_BLOCKS = 3  # of keys. Going through so many takes no longer than a launch to join them
+_FEW_KEY_BYTES = 16384
 
 
 def _attention(
@@ -62,47 +63,49 @@ def _attention(
 
     blocks, options = _blocks(length * group, depths, out.dtype)
     programs = batches * key_heads * tiles.blocks(length * group, blocks[0])
-    splits = _splits(programs, length * group, k.shape[2])
-    is_direct = (
-        splits == 1 and out.strides[-1] == 1 and is_whole(out) and tensors.is_unwritten(out.buffer)
+    splits = _splits(programs, length * group, tiles.blocks(k.shape[2], blocks[1]))
+    most = tiles.block_for(splits, _MAX_SPLITS)
+    is_direct = out.strides[-1] == 1 and tensors.is_free(out)
+    result = out if is_direct else tensors.temporary(out.shape, out.dtype)
+    partials = tuple(
+        tensors.temporary((batches, heads, length, most, size), torch.float32)
+        for size in ((depths[1], 2) if most > 1 else ())
     )
-    result, statistics = out, None
-    if not is_direct:
-        shape = batches, heads, length, splits
-        result = tensors.temporary((*shape[:3], splits * depths[1]), torch.float32)
-        statistics = tensors.temporary((*shape, 2), torch.float32) if splits > 1 else None
     operands = result, q, k, v
     steps = [step for each in operands for step in _strides(each)[:3]]
     unit = next(
         n for n in (16, 8, 4, 1) if all(nodes.exact_quotient(s, n) is not None for s in steps)
     )
-    sizes = batches, key_heads, length, k.shape[2]
+    sizes = batches, key_heads, length, k.shape[2], splits
     tensors.launches.require(
         apply("fits32", sizes[3] + length * group + 2**16), "attention has too many positions"
     )
+    strides = tuple(
+        _typed(apply("floordiv", step, unit) for step in _strides(each)[:3]) for each in operands
+    )
     arguments = (
-        operands,
-        tuple(
-            _typed(apply("floordiv", step, unit) for step in _strides(each)[:3])
-            for each in operands
-        ),
+        *(operands, strides),
         *(
             part
             for each in (mask, spans)
             for part in (each, _typed(_strides(each) if each else [0] * 4))
         ),
-        statistics,
+        partials or None,
         tuple(Typed("i32", size) for size in sizes),
         Typed("fp32", depths[0] ** -0.5 if scale is None else as_float(scale)),
-        *(group, *depths, bool(is_causal), splits, unit, *blocks),
+        *(group, *depths, bool(is_causal), most, unit, *blocks),
     )
-    record = functools.partial(
-        launch, kernels.flash_attention, programs * splits, arguments, options
-    )
-    tensors.external(record, (q, k, v, mask, spans), (result, statistics))
-    if statistics:
-        _join_splits(tensors, out, result, statistics)
-    elif not is_direct:
+
+    def record() -> None:
+        launch(kernels.flash_attention, programs * splits, arguments, options)
+        if partials:
+            rows = apply("select", apply("lt", 1, splits), batches * heads * length, 0)
+            counts = tuple(Typed("i32", size) for size in (heads, length, splits))
+            given = result, strides[0], partials, counts, depths[1], most, unit, blocks[3]
+            launch(kernels.join_splits, rows, given, {})
+
+    tensors.external(record, (q, k, v, mask, spans), (result, *partials))
+    if not is_direct:
         copy(tensors, out, result)
 
 
@@ -188,41 +191,20 @@ def _blocks(rows: Value, depths: Sequence[int], dtype: torch.dtype) -> tuple[Any
     if not setting.specializes:
         height, keys = 128, 128
     height = max(16, tiles.block_for(rows, height))
+    if height == 16 and is_roomy and dtype != torch.float32:  # each step's latency is what counts
+        keys = max(keys, min(_FEW_KEY_BYTES // row_bytes, 256))
     options = {"num_warps": 8 if height == 128 else 4, "num_stages": 3 if is_roomy else 2}
     return (height, keys, *padded), options
 
 
-def _splits(programs: Value, rows: Value, keys: Value) -> int:
-    if nodes.greatest(rows) > _MAX_GROUP:
+def _splits(programs: Value, rows: Value, key_blocks: Value) -> Value:
+    """It follows the call's keys, so that a short context pays nothing for a long one."""
+    if nodes.greatest(rows) > _MAX_GROUP or nodes.greatest(key_blocks) <= _UNSPLIT_BLOCKS:
         return 1
-    idle = 2 * current().setting.gpu.sm_count / max(nodes.least(programs), 1)
-    wanted = min(idle, nodes.greatest(keys) / _KEYS_OF_A_SPLIT, _MAX_SPLITS)
-    return 1 << int(math.log2(max(wanted, 1)))
-
-
-def _join_splits(tensors: Tensors, out: View, totals: View, statistics: View) -> None:
-    splits, total, statistic = statistics.shape[3], tensors.read(totals), tensors.read(statistics)
-    add, maximum = (functools.partial(compute, name) for name in ("add", "maximum"))
-
-    def element(at: Coordinates) -> Node:
-        peaks, weights = (
-            [
-                statistic([*at[:3], nodes.fixed(split), nodes.fixed(which)])
-                for split in range(splits)
-            ]
-            for which in range(2)
-        )
-        peak = functools.reduce(maximum, peaks)
-        code = "tl.exp({0} - tl.where({1} == float('-inf'), 0.0, {1}))"
-        shares = [nodes.formula(code, each, peak) for each in peaks]
-        values = [total([*at[:3], nodes.shifted(at[3], n * out.shape[3])]) for n in range(splits)]
-        sums = (
-            functools.reduce(add, map(functools.partial(compute, "mul"), shares, terms))
-            for terms in (values, weights)
-        )
-        return nodes.formula("{0} / tl.where({1} == 0, 1.0, {1})", *sums)
-
-    tensors.write(out, element)
+    idle = apply("floordiv", 2 * current().setting.gpu.sm_count, apply("max", programs, 1))
+    wanted = apply("min", apply("min", key_blocks, idle), _MAX_SPLITS)
+    is_long = apply("lt", _UNSPLIT_BLOCKS, key_blocks)
+    return current().simplify(apply("max", apply("select", is_long, wanted, 1), 1))
 
 
 def _flash_for_cpu(

@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 
-from tilewright.export.lowering import nodes, tiles
+from tilewright.export.lowering import kernels, nodes, tiles
+from tilewright.export.lowering.launches import launch
 from tilewright.export.lowering.nodes import Coordinates, Node, cast, formula
 from tilewright.export.lowering.rules.reductions import Lines, accumulator, looped
 from tilewright.export.lowering.tensors import Element, Tensors
+from tilewright.symbolic import expr
 from tilewright.symbolic.expr import Value, apply, is_static
 from tilewright.symbolic.program import View
+from tilewright.symbolic.triton.binding import Typed
 
 _CHUNK = 1024
-_MAX_COUNTED = 4096
+_MAX_COUNTED, _MAX_SELECTED = 4096, 16
 _IS_LESS = "(({0} < {1}) | (({0} == {0}) & ({1} != {1})))"  # NaN is the greatest
 _IS_TIE = "(({0} == {1}) | (({0} != {0}) & ({1} != {1})))"
 
@@ -102,6 +105,9 @@ class _Candidates:
 def _select(tensors: Tensors, out: tuple[View, View], source: View, dim: int, falls: bool) -> None:
     lines = Lines(tensors, source, dim)
     wanted, shape = out[0].shape[dim] if source.shape else 1, (*lines.shape, lines.length)
+    is_short = is_static(lines.length, wanted) and lines.length <= _MAX_COUNTED
+    if is_short and wanted <= _MAX_SELECTED and accumulator(source.dtype).itemsize == 4:
+        return _select_few(lines, out, wanted, falls)
     values = tensors.computed(shape, source.dtype, lambda at: lines.element(at[:-1], at[-1]))
     places = tensors.computed(shape, torch.int64, lambda at: nodes.position_of(at[-1]))
     found = _Candidates(tensors, tensors.in_memory(values), places, falls)
@@ -111,12 +117,22 @@ def _select(tensors: Tensors, out: tuple[View, View], source: View, dim: int, fa
         found = found.first_of_each(_CHUNK, _CHUNK).merged(wanted)
     else:
         found = found.first_of_each(None, wanted)
+    lines.deliver(out[0], found.values)
+    lines.deliver(out[1], found.places)
 
-    def placed(element: Element, at: Coordinates) -> Node:
-        return element([*lines.line_of(at), lines.position_in(at)])
 
-    for to, own in zip(out, (found.values, found.places), strict=True):
-        tensors.write(to, functools.partial(placed, tensors.read(own)))
+def _select_few(lines: Lines, out: tuple[View, View], wanted: int, falls: bool) -> None:
+    """As a router does, in one launch."""
+    source, rows = lines.as_rows(lines.element), expr.mul(*lines.shape)
+    results = [lines.rows_for(each, each.dtype) for each in out]
+    width = tiles.block_for(lines.length, _MAX_COUNTED)
+    height = tiles.block_for(rows, max(1, 1024 // width))
+    sizes = lines.length, wanted, bool(falls), height, width, tiles.block_for(wanted, width)
+    given = *results, source, Typed("i64", rows), *sizes
+    record = functools.partial(launch, kernels.select_first, tiles.blocks(rows, height), given, {})
+    lines.tensors.external(record, [source], results)
+    for to, own in zip(out, results, strict=True):
+        lines.deliver(to, own)
 
 
 def _sort(

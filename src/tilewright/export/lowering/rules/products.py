@@ -10,7 +10,7 @@ from tilewright.export.lowering import nodes, parts
 from tilewright.export.lowering.nodes import Coordinates, Node, NoKernel, cast
 from tilewright.export.lowering.rules.pointwise import broadcast, compute, copy
 from tilewright.export.lowering.rules.reductions import accumulator, reduce
-from tilewright.export.lowering.tensors import Element, Tensors, is_whole
+from tilewright.export.lowering.tensors import Element, Tensors
 from tilewright.launch import dense_strides
 from tilewright.matmul.exported import record_matmul
 from tilewright.matmul.kernels.variant import Extras
@@ -71,6 +71,8 @@ def _dot(tensors: Tensors, shape: Sequence[Value], a: View, b: View) -> Element:
 
 def _operand(tensors: Tensors, matrix: View) -> View:
     """Its source if it is a copy, unless that is slower to multiply."""
+    if tensors.is_stored(matrix):
+        return matrix
     found = tensors.as_view(tensors.read(matrix), matrix.shape, matrix.dtype)
     if found and 1 in found.strides[-2:]:
         pairs = zip(found.dims, matrix.strides, strict=True)
@@ -80,7 +82,7 @@ def _operand(tensors: Tensors, matrix: View) -> View:
 
 def _matmul(tensors: Tensors, out: View, a: View, b: View, extras: Extras) -> None:
     a, b = _operand(tensors, a), _operand(tensors, b)
-    is_direct = out.is_row_major and is_whole(out) and tensors.is_unwritten(out.buffer)
+    is_direct = out.is_row_major and tensors.is_free(out)
     result = out if is_direct else tensors.temporary(out.shape, out.dtype)
 
     def record() -> None:

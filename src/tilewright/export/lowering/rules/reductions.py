@@ -16,18 +16,25 @@ from tilewright.export.lowering.tensors import Element, Tensors
 from tilewright.symbolic import expr
 from tilewright.symbolic.expr import Value, apply, is_static
 from tilewright.symbolic.program import View
+from tilewright.symbolic.recorder import current
 from tilewright.symbolic.triton.binding import Typed
 
 Term = Callable[[Coordinates, Node], Node]  # of a place in the result, and one along the reduction
 
 _MAX_UNROLLED = 8
-_SPLITS = 128
+_LINES, _STRIDED_LINES, _LINES_ON_CPU = 2048, 16384, 128  # so many keep it busy
 
 
 def reduce(
-    tensors: Tensors, kind: str, shape: Sequence[Value], length: Value, term: Term, dtype: Any
+    tensors: Tensors,
+    kind: str,
+    shape: Sequence[Value],
+    length: Value,
+    term: Term,
+    dtype: Any,
+    is_strided: bool = False,
 ) -> Element:
-    """The maximum and the minimum pass over NaN."""
+    """The maximum and the minimum pass over NaN. A strided line's neighbours are other lines."""
     identity = parts.identity_of(kind, dtype)
 
     def unrolled(at: Coordinates) -> Node:
@@ -35,16 +42,28 @@ def reduce(
         return functools.reduce(functools.partial(nodes.formula, COMBINE[kind]), terms)
 
     def piece(at: Coordinates, inner: Node) -> Node:
-        position, is_inside = nodes.bounded(nodes.index([(at[-1], chunk), (inner, 1)]), length)
-        return nodes.where(is_inside, cast(term(at[:-1], position), dtype), identity)
+        position, is_inside = nodes.bounded(nodes.index([(at[0], chunk), (inner, 1)]), length)
+        return nodes.where(is_inside, cast(term(at[1:], position), dtype), identity)
 
     if is_static(length) and length <= _MAX_UNROLLED:
         return tensors.read(tensors.computed(shape, dtype, unrolled))
-    if not parts.starves(expr.mul(*shape), length):
+    if (splits := _splits(expr.mul(*shape), length, is_strided)) == 1:
         return looped(tensors, kind, shape, length, term, dtype)
-    chunk = 16 * tiles.blocks(length, 16 * _SPLITS)
-    pieces = looped(tensors, kind, (*shape, _SPLITS), chunk, piece, dtype)
-    return looped(tensors, kind, shape, _SPLITS, lambda at, n: pieces([*at, n]), dtype)
+    chunk = 16 * tiles.blocks(length, 16 * splits)
+    pieces = looped(tensors, kind, (splits, *shape), chunk, piece, dtype)
+    return looped(tensors, kind, shape, splits, lambda at, n: pieces([n, *at]), dtype)
+
+
+def _splits(rows: Value, length: Value, is_strided: bool) -> int:
+    """Into how many pieces to cut each line, so that enough loads are in flight."""
+    on_gpu, longest = current().setting.specializes, nodes.greatest(length)
+    if is_strided and on_gpu and longest >= 1024 and nodes.greatest(rows) <= _STRIDED_LINES:
+        most = _STRIDED_LINES // tiles.block_for(rows, _STRIDED_LINES) * 4
+        return tiles.block_for(tiles.blocks(length, 128), min(most, _LINES))
+    if not parts.starves(rows, length):
+        return 1
+    most = _LINES // tiles.block_for(rows, _LINES) if on_gpu else _LINES_ON_CPU
+    return tiles.block_for(tiles.blocks(length, 1024), most)
 
 
 def looped(
@@ -70,6 +89,7 @@ class Lines:
         self._lengths = [source.shape[each] for each in self._inner]
         self.length: Value = expr.mul(*self._lengths)
         self._element = tensors.read(source)
+        self._is_strided = any(source.dims[n][1] == 1 != source.shape[n] for n in self._outer)
 
     def joined(self, at: Coordinates, position: Node) -> list[Node]:
         own = (*at, *nodes.unraveled(position, self._lengths))
@@ -87,10 +107,37 @@ class Lines:
         return at[self._inner[0]] if self._inner else nodes.fixed(0)
 
     def reduce(self, kind: str, dtype: torch.dtype, term: Term | None = None) -> Element:
-        return reduce(self.tensors, kind, self.shape, self.length, term or self.element, dtype)
+        given = self.shape, self.length, term or self.element, dtype, self._is_strided
+        return reduce(self.tensors, kind, *given)
 
     def write(self, out: View, element: Element) -> None:
         self.tensors.write(out, lambda at: element(self.line_of(at)))
+
+    def as_rows(self, term: Term) -> View:
+        """Dense and in memory, for a kernel of its own."""
+
+        def element(at: Coordinates) -> Node:
+            return term(at[:-1], at[-1])
+
+        shape = *self.shape, self.length
+        dtype = element(nodes.axes_of(shape)).dtype
+        assert dtype is not None
+        if (found := self.tensors.as_view(element, shape, dtype)) and found.is_row_major:
+            return found
+        return self.tensors.stored(self.tensors.computed(shape, dtype, element))
+
+    def rows_for(self, out: View, dtype: torch.dtype) -> View:
+        """Where such a kernel writes a result, which has one line for each of these."""
+        is_last = self._inner == [len(self._outer)]
+        if is_last and out.dtype == dtype and out.is_row_major and self.tensors.is_free(out):
+            return out
+        length = expr.mul(*(out.shape[each] for each in self._inner))
+        return self.tensors.temporary((*self.shape, length), dtype)
+
+    def deliver(self, out: View, rows: View) -> None:
+        if rows is not out:
+            element = self.tensors.read(rows)
+            self.tensors.write(out, lambda at: element([*self.line_of(at), self.position_in(at)]))
 
     def mean(self, dtype: torch.dtype, term: Term | None = None, fewer: Any = 0) -> Element:
         total = self.reduce("sum", dtype, term)
@@ -109,11 +156,20 @@ class Lines:
         nan = nodes.number(math.nan, dtype)
         return lambda at: nodes.where(cast(flaws(at), torch.bool), nan, found(at))
 
-    def first(self, wanted: Element) -> Element:
-        """Where each line first has that value."""
+    def first(self, kind: str, wanted: Element) -> Element:
+        """Where each line first has that extreme. One pass finds it, if 64 bits hold both."""
+        dtype = accumulator(self.dtype)
+
+        def ranked(at: Coordinates, position: Node) -> Node:
+            pair = cast(self.element(at, position), dtype), nodes.position_of(position)
+            return nodes.formula(f"ranked({{0}}, {{1}}, {kind == 'max'}, True)", *pair)
+
+        if dtype.itemsize == 4 and nodes.greatest(self.length) < 2**32:
+            best = self.reduce("max", torch.int64, ranked)
+            return lambda at: nodes.formula("~{0} & 0xFFFFFFFF", best(at))
 
         def term(at: Coordinates, position: Node) -> Node:
-            value = cast(self.element(at, position), accumulator(self.dtype))
+            value = cast(self.element(at, position), dtype)
             is_it = nodes.test("({0} == {1}) | ({0} != {0})", value, wanted(at))
             last = nodes.number(self.length - 1, torch.int64)
             return nodes.where(is_it, nodes.position_of(position), last)
@@ -168,11 +224,11 @@ def _extreme(kind: str, gives_place: bool = False) -> Callable[..., None]:
         lines = Lines(tensors, source, dim)
         value = lines.extreme(kind)
         if isinstance(out, tuple):
-            place = lines.first(value)
+            place = lines.first(kind, value)
             lines.write(out[0], value)
             lines.write(out[1], place)
         else:
-            lines.write(out, lines.first(value) if gives_place else value)
+            lines.write(out, lines.first(kind, value) if gives_place else value)
 
     return rule
 
@@ -225,18 +281,25 @@ def _softmax(form: str) -> Callable[..., None]:
 def _running(is_product: bool) -> Callable[..., None]:
     def rule(tensors: Tensors, out: View, source: View, dim: int, dtype: Any = None) -> None:
         lines, exact = Lines(tensors, source, dim), accumulator(out.dtype)
-        shape = *lines.shape, lines.length
-        terms = tensors.computed(
-            shape, exact, lambda at: cast(lines.element(at[:-1], at[-1]), out.dtype)
-        )
-        totals, block = tensors.temporary(shape, exact), tiles.block_for(lines.length, 1024)
-        given = totals, tensors.stored(terms), Typed("i64", lines.length), int(is_product), block
+
+        def term(at: Coordinates, position: Node) -> Node:
+            value = cast(lines.element(at, position), out.dtype)
+            return value.args[0] if value.op == "cast" and _widens(value) else value
+
+        terms, totals = lines.as_rows(term), lines.rows_for(out, exact)
+        unit = 16 if nodes.exact_quotient(lines.length, 16) is not None else 1
+        units = Typed("i64", apply("floordiv", lines.length, unit))
+        given = totals, terms, units, unit, int(is_product), tiles.block_for(lines.length, 1024)
         record = functools.partial(launch, kernels.running_total, expr.mul(*lines.shape), given, {})
         tensors.external(record, [terms], [totals])
-        element = tensors.read(totals)
-        tensors.write(out, lambda at: element([*lines.line_of(at), lines.position_in(at)]))
+        lines.deliver(out, totals)
 
     return rule
+
+
+def _widens(conversion: Node) -> bool:
+    """Exactly, and as a kernel's own `to` does."""
+    return conversion.dtype == torch.float32 == wide(conversion.args[0].dtype)
 
 
 def _histogram(
