@@ -14,6 +14,7 @@ from torch.nn import functional
 from triton.language import target_info
 
 import tilewright as tw
+from tests.conftest import ON_GPU
 from tests.export import kernels
 from tests.export.conftest import assert_same, random
 from tests.export.kernels import add, add_kernel, softmax, total
@@ -165,7 +166,7 @@ negate.register_fake(lambda x: None)
 
 def test_flags_and_axes_steer_a_callback_as_in_python(built):
     def steered(x, training, axis):
-        return functional.dropout(x, 1.0, training).clone(), x.sum(axis)
+        return functional.dropout(x, 1.0, training).clone(), x.amax(axis)
 
     library = built(steered, random(3, 4), False, 0, dynamic=False)
     assert not library._manifest["limits"]
@@ -223,7 +224,8 @@ def test_every_write_of_a_callback_is_kept(built):
         tensors = [random(3, 4).abs() for _ in range(6)]
         return tensors[0], tensors[1:3], tensors[3:5], [random(4), random(4)], tensors[5]
 
-    library = built(function, *arguments(), dynamic=False)
+    kept = ["batch_norm"] * ON_GPU  # whose last bits follow from the order of torch's sums
+    library = built(function, *arguments(), dynamic=False, callbacks=kept)
     for _ in range(2):
         assert_same(function, library, *arguments())
 

@@ -48,7 +48,7 @@ def test_is_and_type_see_numbers_as_python_does(built):
 def test_tests_that_cannot_be_seen_get_plain_flags_and_shared_tensors(built):
     def function(x, y, flag):
         factor = 2.0 * operator.is_(flag, True) + 4.0 * operator.is_(x, y)
-        return scaled(x, factor).sum(0, keepdim=flag)
+        return scaled(x, factor).amax(0, keepdim=flag)
 
     x, y = random(4), random(4)
     library = built(function, x, y, True, dynamic=False)

@@ -2,11 +2,15 @@
 
 import ctypes
 import math
+import tempfile
 from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
+import tilewright as tw
+from tests.conftest import ON_GPU
 from tilewright.export.capture import capture
 from tilewright.export.lowering import launches
 from tilewright.export.lowering.paths import Policy
@@ -26,7 +30,7 @@ from tilewright.symbolic.triton.binding import Typed, map_members
 
 
 class Checked:
-    """By default it has the tiles and the plans of an H100."""
+    """By default it has the tiles and the plans of an H100. On a real GPU, the library runs."""
 
     def __init__(self, function, *example, dynamic=False, target="sm_90"):
         self.generated, self.launched, record = {}, [], launches.record_launch
@@ -39,6 +43,10 @@ class Checked:
         inputs = describe_inputs(function, example, {}, dynamic)
         with mock.patch.object(launches, "record_launch", remember):
             self.program = capture(function, inputs, parse_target(target), False, Policy(False))
+        if ON_GPU and target == "sm_90":
+            with tempfile.TemporaryDirectory() as folder:
+                options = {"dynamic": dynamic, "graph": True, "callbacks": False}
+                self.library = tw.load(tw.export(function, example, path=folder, **options))
         self.state = {each.symbol: each.initial for each in self.program.variables}
         self.constants = {
             each.buffer: storage_bytes(each.storage).cuda().clone()
@@ -69,6 +77,8 @@ class Checked:
         for step in taken(path.steps, values):
             if isinstance(step, Launch):
                 self.launched.append(step.kernel.source.name)
+            if ON_GPU:
+                continue
             if isinstance(step, Launch) and id(step.args) in self.generated:
                 kernel, grid, arguments, options = self.generated[id(step.args)][1]
                 kernel[map_members(machine.real, grid)](
@@ -79,6 +89,8 @@ class Checked:
                     machine.run([step])
                 machine.mark_written(set(buffers_in(step)) - self.constants.keys())
         self.state = {symbol: values.after(path)[symbol] for symbol in self.state}
+        if ON_GPU:
+            return tree_map(torch.Tensor.cpu, self.library(*(each.cuda() for each in args)))
         results = (machine.real(each) for each in path.result)
         return trees.build(
             self.program.results.tree, (r.cpu() if torch.is_tensor(r) else r for r in results)

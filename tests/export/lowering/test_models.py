@@ -8,11 +8,13 @@ import torch
 transformers = pytest.importorskip("transformers", "5.3")
 
 import tilewright as tw  # noqa: E402
+from tests.conftest import ON_GPU  # noqa: E402
 from tests.export.lowering.checked import Checked  # noqa: E402
 from tilewright.transformers import Decoder  # noqa: E402
 
 pytestmark = pytest.mark.any_triton
 
+DEVICE = "cuda" if ON_GPU else "cpu"
 KINDS = os.environ.get("TILEWRIGHT_TEST_MODELS", "llama qwen3 qwen3_moe gpt2 bert").split()
 SMALL = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6}
@@ -47,20 +49,22 @@ def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stock_model_needs_no_callback(kind, tmp_path):
     model, dynamic = stock(kind), {"input_ids": [range(1, 9), range(2, 100)]}
-    options = {"dynamic": dynamic, "target": "cpu", "path": tmp_path, "callbacks": False}
-    exported = tw.export(model, (tokens(1, 5),), **options)
+    options = {"dynamic": dynamic, "target": DEVICE, "path": tmp_path, "callbacks": False}
+    exported = tw.export(model, (tokens(1, 5),), graph=True, **options)
     library = tw.load(exported)
     assert not exported.callbacks and not exported.limits
     for ids in tokens(1, 2), tokens(3, 37):
-        ours, theirs = library(ids), model(ids)
+        ours, theirs = library(ids.to(DEVICE)), model(ids)
         assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
         for name in (name for name, value in theirs.items() if torch.is_tensor(value)):
-            assert_close(ours[name], theirs[name])
-    with pytest.raises(tw.TilewrightError, match="an index is out of bounds"):
-        library(tokens(1, 2) + SMALL["vocab_size"])
+            assert_close(ours[name].cpu(), theirs[name])
+    if not ON_GPU:  # where a failed assertion ends the process's use of the device
+        with pytest.raises(tw.TilewrightError, match="an index is out of bounds"):
+            library(tokens(1, 2) + SMALL["vocab_size"])
 
 
 def test_sizes_that_vary_apart_may_all_be_one(tmp_path):
@@ -75,7 +79,7 @@ def test_sizes_that_vary_apart_may_all_be_one(tmp_path):
         assert_close(library(**given)[0], model(**given)[0])
 
 
-def test_a_decoder_is_clean_with_the_kernels_of_a_gpu(gpu, cuda):
+def test_a_decoder_is_clean_with_the_kernels_of_a_gpu(cuda):
     """It starts from one token, whose path must not lend the others its kernels."""
     model, text, mask = stock("llama"), tokens(2, 12), torch.ones(2, 12)
     mask[0, :2], sizes = 0, {1: ("length", range(1, 9))}
