@@ -7,6 +7,7 @@ tiny model, and its times mean nothing.
 """
 
 import argparse
+import copy
 import functools
 import os
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import tilewright as tw
 from benchmarks.fuse import report
@@ -55,11 +57,16 @@ class StaticStep(torch.nn.Module):
 
 
 class Prompt(torch.nn.Module):
-    """The peers keep no cache of a prompt, which spares them its writes and a mask."""
+    """The peers keep no cache of a prompt, and get torch's causal kernel, with no mask.
+
+    Left alone, transformers makes a mask whenever it is traced, which takes them a fifth longer.
+    """
 
     def __init__(self, model):
         super().__init__()
-        self.model = model
+        transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+        self.model = copy.deepcopy(model)
+        self.model.set_attn_implementation("unmasked")
 
     def forward(self, ids):
         return self.model(ids, use_cache=False, logits_to_keep=1).logits.argmax(-1)
