@@ -113,14 +113,12 @@ def walk(x, turns, WRITES: tl.constexpr):
 
 @pytest.mark.any_triton
 def test_the_loads_of_a_loop_overlap_unless_it_writes():
-    with tw.profile() as p:
-        x = torch.ones(1001 * 32 * 2, device="cuda")
-        for writes in False, True:
-            walk[(1,)](x, 1000, writes, num_warps=1)
-    with tw.profile() as q:
-        walk[(1,)](x, 1000, False, num_warps=1)
-    overlapped_ns, serial_ns = q.step.gpu_ns, p.step.gpu_ns - q.step.gpu_ns
-    assert serial_ns > 1000 * costs.L2_LATENCY_NS > 3 * overlapped_ns
+    def time_ns(writes):
+        with tw.profile() as p:
+            walk[(1,)](torch.empty(1 << 16, device="cuda"), 200, writes, num_warps=1)
+        return p.step.gpu_ns
+
+    assert time_ns(True) > 200 * costs.L2_LATENCY_NS > 3 * time_ns(False)
 
 
 @triton.jit

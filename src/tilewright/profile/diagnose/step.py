@@ -199,7 +199,7 @@ class Timing:
             yield "it ends where the timeline does"
         if not seen.predicted:
             return
-        yield "the host's costs are those of the machines of an H100, which differed by two times"
+        yield "the host's costs are those of some hosts of H100s and H200s, which differed twofold"
         if len({int(each) for each in np.unique(self._events["stream"])} - {-1}) > 1:
             yield "streams are taken not to overlap"
         kernels = (row for row in seen.rows if row and not row.name.startswith("Memcpy"))
