@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from tilewright.processes import children
 from tilewright.processes.exits import before_abrupt_exit
 from tilewright.processes.ranks import current_rank
 from tilewright.support.errors import TilewrightError
+from tilewright.support.patching import environment
 
 if TYPE_CHECKING:
     from tilewright.check.values import Result, State
@@ -70,7 +72,8 @@ class Session:
         """Launches are checked until the block ends."""
         options = self.settings.options
         children.has_own_check = True
-        require_support()
+        with _short_spins():
+            require_support()
         # These import Triton and torch, which `tilewright --help` must not wait for.
         from tilewright.check import origins
         from tilewright.check.pipeline import check_launch
@@ -256,6 +259,12 @@ class Session:
 
     def _refuse(self, reason: object) -> None:
         self.record(Report(unsupported=[str(reason)]))
+
+
+def _short_spins() -> contextlib.AbstractContextManager[None]:
+    """For torch's import. After an op its threads would spin on the cores that a launch needs."""
+    is_decided = "torch" in sys.modules or {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    return contextlib.nullcontext() if is_decided else environment("GOMP_SPINCOUNT", "5000")
 
 
 def join_parent(parent: dict[str, Any], same_program: bool = False) -> None:

@@ -115,6 +115,7 @@ void in_place(void* lanes, int64_t count) {
 // The processor's conversions change the bits of some NaNs, so a tile with one takes the slow way.
 void decode_half(void* out, const void* in, int64_t count) {
   __m256 nan = _mm256_setzero_ps();
+#pragma GCC unroll 1  // most runs are a few vectors long
   for (int64_t i = 0; i < count / 8; i++) {
     const __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(in) + i));
     nan = _mm256_or_ps(nan, _mm256_cmp_ps(wide, wide, _CMP_UNORD_Q));

@@ -147,11 +147,18 @@ struct Product {
       left[r] = *reinterpret_cast<const Vector*>(c + r * n);
       right[r] = *reinterpret_cast<const Vector*>(c + r * n + kLanes);
     }
+#pragma GCC unroll 1
     for (int64_t i = 0; i < k; i++) {
+      const Vector first = panel[2 * i], second = panel[2 * i + 1];
 #pragma GCC unroll 6
       for (int r = 0; r < rows; r++) {
-        left[r] = multiply_add(a[r * k + i], panel[2 * i], left[r]);
-        right[r] = multiply_add(a[r * k + i], panel[2 * i + 1], right[r]);
+        left[r] = multiply_add(a[r * k + i], first, left[r]);
+        right[r] = multiply_add(a[r * k + i], second, right[r]);
+#ifdef __FMA__
+        // Or the compiler loads all six rows' factors first, and spills.
+        if constexpr (__is_same(T, float))
+          asm volatile("" : "+v"(left[r]), "+v"(right[r])::"memory");
+#endif
       }
     }
 #pragma GCC unroll 6

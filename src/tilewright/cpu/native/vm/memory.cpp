@@ -105,7 +105,7 @@ Plane fetch(const Access& access, const Value& other, Convert convert = nullptr)
         convert ? to_lanes(other, access.type, own, own.dims) : encode(other, access.type, own));
   }
   for (const Run& run : access.runs) {
-    if (constexpr int kAhead = 6; &access.runs.back() - &run >= kAhead)
+    if (constexpr int kAhead = 12; &access.runs.back() - &run >= kAhead)
       prefetch_start(at((&run)[kAhead].address), (&run)[kAhead].count * access.size);
     char* to = tile.as() + run.lane * width;
     if (convert) convert(to, at(run.address), run.count);

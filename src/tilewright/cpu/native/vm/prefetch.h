@@ -8,7 +8,7 @@ namespace tw {
 
 // The processor cannot foresee short runs that lie apart, such as the rows of a tile.
 inline void prefetch_start(const char* run, int64_t bytes) {
-  for (int64_t at = 0; at < std::min<int64_t>(bytes, 256); at += 64) __builtin_prefetch(run + at);
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 256); at += 64) __builtin_prefetch(run + at, 0, 2);
 }
 
 class Prefetcher {
