@@ -2,7 +2,6 @@
 
 import random
 import threading
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -23,7 +22,7 @@ from tests.fuse.kernels import (
     square_product,
     through_table,
 )
-from tilewright.capture import deferral
+from tilewright.capture import deferral, tables
 from tilewright.fuse import schedule, window
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -368,18 +367,24 @@ class Outcomes(window.Window):
     def flush(self, reason):
         self.discard()
 
-    def record(self, launch):
-        with deferral.deferring(self, interposed=False):
-            launch()
+    def record(self, grid, args, named):
+        with deferral.deferring(self):
+            for _ in range(3):
+                echo[grid](*args, **named)
             pending = self._pending
             return pending.entries, pending.marks, pending.words, pending.extents, pending.writes
 
 
+@pytest.fixture
+def direct(monkeypatch):
+    """Launches are recorded as on a GPU. The checker then knows only whole allocations."""
+    monkeypatch.setattr(tables, "launches_are_inspected", lambda: False)
+
+
 @pytest.mark.any_triton
-def test_a_shortcut_records_what_tritons_binder_would(monkeypatch):
+def test_a_shortcut_records_what_tritons_binder_would(monkeypatch, direct):
     rng, slow = random.Random(0), mock.Mock(wraps=deferral.specialize)
     monkeypatch.setattr(deferral, "specialize", slow)
-    monkeypatch.setattr(window.Window, "_start_the_gpu", lambda self: None)
     xs = [torch.zeros(9, dtype=d, device="cuda") for d in (torch.float32, torch.int8)]
     choices = {
         "x": [xs[0], xs[0][1:], xs[0][4:], xs[0][:0], torch.nn.Parameter(xs[0])],
@@ -388,19 +393,18 @@ def test_a_shortcut_records_what_tritons_binder_would(monkeypatch):
     optional = [("x", xs[1]), ("maybe", None), ("maybe", 1), ("SCALE", 2), ("SCALE", 3)]
     optional += ("num_warps", 2), ("flag", tl.constexpr(4)), ("flag", tl.constexpr(5))
     grids = (1,), (2, 3), (4, 1, 2), [2], lambda named: (named["SCALE"],)
-    for _ in range(400):
+    for _ in range(150):
         named = {"out": xs[0]} | {name: rng.choice(each) for name, each in choices.items()}
         named["flag"] = False
         if rng.random() < 0.3:
             named |= dict([("x", xs[0]), ("number", 0), rng.choice(optional)])
         args = [named.pop(name) for name in list(named)[: rng.choice([2, 4])]]
-        launch = partial(echo[rng.choice(grids)], *args, **named)
-        outcomes = []
+        grid, outcomes = rng.choice(grids), []
         for record in window.record_launch, lambda *given: None:
             with mock.patch.object(window, "record_launch", record):
-                outcomes.append(Outcomes().record(launch))
+                outcomes.append(Outcomes().record(grid, args, named))
         assert outcomes[0] == outcomes[1]
-    assert slow.call_count < 400 + 280
+    assert slow.call_count < 3 * (150 + 100)
 
 
 LIMIT = tl.constexpr(2)
@@ -411,7 +415,7 @@ def store_limit(out):
     tl.store(out, LIMIT)
 
 
-def test_a_shortcut_sees_changes_to_the_kernel(monkeypatch):
+def test_a_shortcut_sees_changes_to_the_kernel(monkeypatch, direct):
     (out,), calls = ones(1), mock.Mock()
 
     @tw.fuse
@@ -428,13 +432,58 @@ def test_a_shortcut_sees_changes_to_the_kernel(monkeypatch):
         twice(lambda: monkeypatch.setitem(globals(), "LIMIT", tl.constexpr(3)))
 
 
-def test_much_work_is_submitted_while_the_host_goes_on(monkeypatch):
+def on_a_thread(action):
+    worker = threading.Thread(target=action)
+    worker.start()
+    worker.join()
+
+
+def on_a_stream(action):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        action()
+    torch.cuda.current_stream().wait_stream(side)
+
+
+def in_backward(action):
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda grad: (action(), grad)[1])
+    x.sum().backward()
+
+
+def with_its_own_run(action):
+    with mock.patch.object(axpy, "run", wraps=axpy.run) as run:
+        action()
+    assert run.call_count == 1
+
+
+@pytest.mark.parametrize("way", [on_a_thread, on_a_stream, in_backward, with_its_own_run])
+def test_native_code_records_only_what_the_hooks_would(monkeypatch, direct, way):
+    (x,), ys, seen, repeat = ones(1), ones(4), [], window.Window.repeat
+    monkeypatch.setattr(window.Window, "repeat", lambda *args: seen.append(1) or repeat(*args))
+
+    @tw.fuse
+    def step():
+        seen.clear()
+        kernels = [add_into(x, y) for y in ys]
+        through_python = len(seen)
+        way(lambda: add_into(ys[3], x))
+        add_into(x, ys[0])
+        return through_python, kernels[-1].name
+
+    step()
+    assert step() == (1, "axpy")
+    assert [each[0].item() for each in (x, *ys)] == [8, 16, 5, 5, 5]
+
+
+def test_much_work_is_submitted_while_the_host_goes_on(monkeypatch, direct):
     monkeypatch.setattr(window, "_ENOUGH_BYTES", 1500)  # a launch loads 512
     (x,), ys = ones(1), ones(7)
     step = tw.fuse(lambda: [add_into(x, y) for y in ys])
     for _ in range(2):
         step()
-        assert step.launches == 3 and "to keep the GPU busy" in step.explain()
+        assert step.launches == 2 and "to keep the GPU busy" in step.explain()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         step()
     assert step.launches == tw.foreach(axpy, 1, x, ys, 1.0, 64).launches == 1

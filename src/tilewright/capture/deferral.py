@@ -7,6 +7,7 @@ thread, has it submitted first: see interposition.py.
 import contextlib
 import ctypes
 import functools
+import itertools
 import operator
 import os
 import threading
@@ -19,9 +20,16 @@ import triton
 
 from tilewright.capture.scope import scopes
 from tilewright.compat import hooks, virtual_gpu
-from tilewright.compat.callers import caller, remembering_caller
+from tilewright.compat.callers import caller, remembering_caller, users_direct_call
 from tilewright.compat.fast import interposition
-from tilewright.compat.fast.arguments import Shortcut, step_count
+from tilewright.compat.fast.arguments import (
+    Direct,
+    Journal,
+    Opening,
+    Shortcut,
+    direct_launch,
+    step_count,
+)
 from tilewright.compat.seam import Handler, Hook, Rank, handling
 from tilewright.compat.torch import foreach
 from tilewright.compat.torch.dispatch import (
@@ -32,7 +40,7 @@ from tilewright.compat.torch.dispatch import (
 )
 from tilewright.compat.torch.dynamo import never_traced
 from tilewright.compat.torch.schemas import run_op
-from tilewright.compat.torch.streams import current_device, raw_stream
+from tilewright.compat.torch.streams import current_device, place_queries, raw_stream
 from tilewright.compat.triton.compiled import KernelOnDemand
 from tilewright.compat.triton.kernels import is_plain_function, kernel_of_compiled
 from tilewright.compat.triton.specialization import specialize
@@ -104,7 +112,7 @@ def deferring(new: Queue, *, interposed: bool = True) -> Iterator[None]:
     handlers = _ON_VIRTUAL_GPU if virtual_gpu.installed() else _HANDLERS
     with handling(Rank.DEFER, handlers), _interposition if interposed else contextlib.nullcontext():
         thread.queue, thread.backward_pass = new, backward_pass()
-        thread.in_queue.value = False
+        thread.in_queue.value, _direct.open[0] = False, None
         try:
             with intercepting_all_ops(_to_queue):
                 yield
@@ -124,6 +132,7 @@ def in_queue() -> ctypes.c_bool:
 def set_holder(new: Queue | None) -> None:
     """Says which queue has deferred work, under `lock`. Another's work is submitted first."""
     global _holder
+    _direct.open[0] = None
     if new:
         _take_over("another fused function", None)
         interposition.cover_new_libraries()
@@ -144,7 +153,7 @@ def _take_over(cause: str, tensor: torch.Tensor | None) -> None:
     with lock:
         if not _holder:
             return
-        (holder, owner), here = _holder, _threads.own
+        (holder, owner), here, _direct.open[0] = _holder, _threads.own, None
         # So that the calls which submit the work are not reported in turn.
         interposition.set_deferring_thread(here.ident, here.in_queue)
         with without_modes():
@@ -221,6 +230,44 @@ def _defer_launch(
     return KernelOnDemand(_compile, inner, function, args, kwargs)
 
 
+def _with_grid(function: Any, grid: Any) -> Any:
+    """Stands for `function[grid]`."""
+    if type(grid) is tuple:
+        return functools.partial(_launch_directly, function, grid)
+    return triton.KernelInterface.__getitem__(function, grid)
+
+
+@never_traced
+def _launch_by_hooks(function: Any, grid: Any, args: Any, kwargs: Any = None) -> Any:
+    if _threads.own.queue and (frame := users_direct_call()):
+        _direct.note_caller(frame, caller())
+    return function.run(*args, grid=grid, warmup=False, **kwargs or {})
+
+
+def _compiled(function: Any, grid: Any, args: Any, kwargs: Any = None) -> Any:
+    return undeferred(lambda: function.run(*args, grid=None, warmup=True, **kwargs or {}))
+
+
+_direct = Direct(
+    [None], {}, _RUNTIME, functools.partial(KernelOnDemand, _compiled), _launch_by_hooks
+)
+_launch_directly = direct_launch(_direct)
+
+
+def open_journal(journal: Journal, device: int, stream: int) -> None:
+    """Under `lock`, in a launch's handler: native code may record those that follow by itself."""
+    if _direct.open[0] is None:
+        run, handlers = hooks.JIT_RUN.outermost()
+        probes = backward_pass, handlers, scopes.__len__, *place_queries(device)
+        answers = backward_pass(), handlers(), len(scopes), device, stream
+        pairs = zip(probes, answers, strict=True)
+        _direct.open[0] = Opening(journal, run, tuple(itertools.chain.from_iterable(pairs)))
+
+
+def close_journal() -> None:
+    _direct.open[0] = None
+
+
 def _launch_by_triton(
     inner: Any, function: Any, grid: Grid, kwargs: dict[str, Any], values: Sequence[Any]
 ) -> None:
@@ -267,7 +314,11 @@ _ON_VIRTUAL_GPU = _HANDLERS | {
 
 @contextlib.contextmanager
 def _around_users_code() -> Iterator[None]:
-    with interposition.observing(interrupt), hooks.ADAM_STEP_COUNT.set_to(step_count):
+    with (
+        interposition.observing(interrupt),
+        hooks.ADAM_STEP_COUNT.set_to(step_count),
+        hooks.JIT_WITH_GRID.set_to(_with_grid),
+    ):
         _offer_foreach()
         yield
 

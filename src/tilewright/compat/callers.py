@@ -49,6 +49,12 @@ def remembering_caller() -> Callable[[], Frame]:
     return find
 
 
+def users_direct_call() -> FrameType | None:
+    """The frame that has called the one that asks, if it is the user's."""
+    frame = sys._getframe(1).f_back
+    return frame if frame and is_users(frame) else None
+
+
 def is_users(frame: FrameType) -> bool:
     return not (_in_library(frame) or _wraps_a_kernel(frame))
 

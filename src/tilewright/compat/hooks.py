@@ -14,6 +14,7 @@ _BENCHMARKER = "torch._inductor.runtime.benchmarking:benchmarker"
 
 # A launch, from `kernel[grid](...)` to the driver.
 JIT_RUN = Hook(_JIT, "run")
+JIT_WITH_GRID = Attribute(_JIT, "__getitem__")
 JIT_COMPILE = Hook(_JIT, "_do_compile")
 JIT_CACHES = Attribute(_JIT, "device_caches")
 COMPILE = Hook(_COMPILER, "compile", everywhere=True)

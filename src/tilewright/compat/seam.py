@@ -81,6 +81,10 @@ class Hook(Attribute):
             patch, self._patch = self._patch, None
             patch.__exit__(None, None, None)
 
+    def outermost(self) -> tuple[object, Callable[[], int]]:
+        """What stands in its place, and a quick function that counts its handlers."""
+        return self._chain and self._chain.entry, self._handlers.__len__
+
     def _relink(self) -> None:
         if chain := self._chain:
             linked, handlers = chain.original, self._handlers

@@ -103,6 +103,7 @@ def _launch_each(kernel: Any, grids: Any, positional: int, columns: Columns, cou
     require_declared_layouts(kernel, columns, count)
     window: Any = deferral.current_queue() or SimpleNamespace()
     names = list(columns)[positional:]
+    deferral.close_journal()  # which knows of no items
     for item, (grid, *values) in enumerate(items_of(grids, columns, count)):
         window.item = item
         try:

@@ -1,6 +1,8 @@
 """Lets native code record a launch that is like an earlier one, with no Python of Triton's."""
 
+import contextvars
 import ctypes
+import threading
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -19,10 +21,12 @@ _MAX_KEYS, _MAX_PER_KEY = 4096, 32
 _shortcuts: dict[Hashable, dict[bytes, tuple[Shortcut, ...]]] = defaultdict(dict)
 
 
-def journal_of(pending: Pending, compilation_key: tuple[int, object]) -> Journal:
-    numbers = Numbers(compilation_key[0], MAX_PROGRAMS, 0, ctypes.pointer(deferral.in_queue()))
+def journal_of(pending: Pending, compilation_key: tuple[int, object], enough_bytes: int) -> Journal:
+    own = threading.get_ident(), ctypes.pointer(deferral.in_queue())
+    numbers = Numbers(compilation_key[0], MAX_PROGRAMS, 0, enough_bytes, *own)
+    context = [contextvars.copy_context()]
     rows = pending.entries, pending.marks, pending.words, pending.extents, pending.writes
-    return Journal(_shortcuts[compilation_key], *rows, pending.storages, numbers)
+    return Journal(_shortcuts[compilation_key], *rows, pending.storages, numbers, context)
 
 
 def remember(journal: Journal, call: deferral.Call, launch: Launch[Any], binding: Binding) -> None:

@@ -46,6 +46,7 @@ class Window:
         self.batches: list[tuple[Batch, list[Call]]] = []
         self._made: list[Made] = []
         self._left_out: dict[str, None] = {}
+        self._enough_bytes = _ENOUGH_BYTES
         self._interruption: str | None = None
         self._place = 0, 0  # the device and the stream of the work that is waiting
         self._scopes: list[Scope] = []  # the checks that were open when it began
@@ -68,10 +69,11 @@ class Window:
             journal = self._journal
             found = record_launch(*call, journal, grid, self.item)
             if found and grid:
-                self._context = contextvars.copy_context()
                 if tables.launches_are_inspected():
                     deferral.undeferred(shortcuts.add_views, self._pending, found, call, self.item)
-                if journal.numbers.loaded_bytes > _ENOUGH_BYTES:
+                elif self.item is None:
+                    deferral.open_journal(journal, *place)
+                if journal.numbers.loaded_bytes > self._enough_bytes:
                     deferral.undeferred(self._start_the_gpu)
         return found
 
@@ -80,7 +82,7 @@ class Window:
             return
         with deferral.lock:
             pending = self._pending_on(launch.device, launch.stream)
-            self._context = contextvars.copy_context()  # which has Triton's allocator
+            self._journal.context[0] = contextvars.copy_context()
             if not (obstacle := tables.obstacle()):
                 binding = binding_of(launch.kernel, call is None)
                 obstacle = defer_launch(pending, launch, binding, run, self.item)
@@ -89,7 +91,7 @@ class Window:
                     shortcuts.remember(self._journal, call, launch, binding)
                 numbers = self._journal.numbers
                 numbers.loaded_bytes += math.prod(launch.grid) * binding.body.effects.tile_bytes
-                if numbers.loaded_bytes > _ENOUGH_BYTES:
+                if numbers.loaded_bytes > self._enough_bytes:
                     self._start_the_gpu()
         if obstacle:
             name, place = launch.kernel.source.name, launch.caller
@@ -187,6 +189,7 @@ class Window:
         """It would idle while the host goes on. A `foreach` launches all its items or none."""
         if self.item is None and not torch.cuda.is_current_stream_capturing():
             self.flush("enough work to keep the GPU busy while the host goes on")
+            self._enough_bytes *= 2  # that work hides as much more
 
     def _pending_on(self, device: int, stream: int) -> Pending:
         """Work is only fused with that of the same stream."""
@@ -198,17 +201,17 @@ class Window:
             self._place, self._stream = place, _stream_at(device, stream)
             self._scopes, key = scopes.copy(), tables.compilation_key(device)
             self._gpu = _gpu_of(key)
-            self._context = contextvars.copy_context()
             deferral.set_holder(self)
             self._pending = Pending()
-            self._journal = shortcuts.journal_of(self._pending, key)
+            self._journal = shortcuts.journal_of(self._pending, key, self._enough_bytes)
         return self._pending
 
     def flush(self, reason: str) -> None:
         with deferral.lock:
+            deferral.close_journal()
             try:
                 if self._pending and self._pending.entries:
-                    self._context.run(self._submit, self._pending)
+                    self._journal.context[0].run(self._submit, self._pending)
                     self._interruption = f"comes after {reason}"
             finally:
                 self.discard()

@@ -1,6 +1,8 @@
 // Records a launch that is deferred. Triton's binder and a loop in Python would take as long as
 // the launch itself.
 
+#include <pthread.h>
+
 #include <bit>
 #include <iterator>
 #include <span>
@@ -15,9 +17,10 @@ namespace {
 struct Types {
   const Interfaces* api;
   int64_t parameter, integer, real, boolean, text, tuple;
-  Object none, untyped_storage, frombytes;  // the last two are names
-  Object get_value;                         // torch's function
-  int64_t float32;                          // torch's number for it
+  Object none, untyped_storage, frombytes, run, debug;  // all but the first are names
+  Object direct;                                        // a `Direct`
+  Object get_value;                                     // torch's function
+  int64_t float32;                                      // torch's number for it
 
   static const Types& of(Object self) { return *reinterpret_cast<const Types*>(self[data_at]); }
   int64_t type_of(Object value) const { return value[api->type_at]; }
@@ -117,7 +120,7 @@ struct Call {
     for (const Object each : std::span(arguments, 3)) key[key_words++] = intptr_t(each);
     if (!values.add_all(types, arguments[3])) return false;
     Object name, value;
-    for (intptr_t at = 0; PyDict_Next(arguments[4], &at, &name, &value);) {
+    for (intptr_t at = 0; arguments[4] && PyDict_Next(arguments[4], &at, &name, &value);) {
       if (!values.add(types, value)) return false;
       key[key_words++] = intptr_t(name);
     }
@@ -129,11 +132,28 @@ struct Call {
 
 // The fields of `Shortcut` and of `Journal` in arguments.py.
 enum { kConstants, kGuards, kHooks, kDefaults, kFormat, kWrites, kProgramBytes, kEntry };
-enum { kShortcuts, kEntries, kMarks, kAllWords, kExtents, kAllWrites, kStorages, kNumbers };
+enum {
+  kShortcuts,
+  kEntries,
+  kMarks,
+  kAllWords,
+  kExtents,
+  kAllWrites,
+  kStorages,
+  kNumbers,
+  kContext
+};
+enum { kOpen, kCallers, kKnobs, kResult, kFallback };  // of `Direct`
+enum { kJournal, kRun, kProbes };                      // of `Opening`
 struct Numbers {
-  int64_t device, most_programs, loaded_bytes;
+  int64_t device, most_programs, loaded_bytes, enough_bytes;
+  pthread_t thread;
   bool* in_queue;
 };
+
+Numbers& numbers_of(Object journal) {
+  return *reinterpret_cast<Numbers*>(PyTuple_GetItem(journal, kNumbers)[data_at]);
+}
 
 bool applies(const Types& types, Object shortcut, const Values& values) {
   const Object constants = PyTuple_GetItem(shortcut, kConstants);
@@ -147,10 +167,12 @@ bool applies(const Types& types, Object shortcut, const Values& values) {
     if (!by_value || PyObject_RichCompareBool(known, given, kEqual) != 1) return false;
   }
   const Object guards = PyTuple_GetItem(shortcut, kGuards);
-  for (intptr_t at = 0, size = PyTuple_Size(guards); at < size; at += 3)
-    if (PyDict_GetItem(PyTuple_GetItem(guards, at), PyTuple_GetItem(guards, at + 1)) !=
-        PyTuple_GetItem(guards, at + 2))
+  for (intptr_t at = 0, size = PyTuple_Size(guards); at < size; at += 3) {
+    const Object found =
+        PyDict_GetItem(PyTuple_GetItem(guards, at), PyTuple_GetItem(guards, at + 1));
+    if ((found ? found : PyTuple_GetItem(guards, at)) != PyTuple_GetItem(guards, at + 2))
       return false;
+  }
   return !PyList_Size(PyTuple_GetItem(shortcut, kHooks));
 }
 
@@ -164,19 +186,9 @@ bool read_grid(const Types& types, Object grid, int64_t most_programs, int64_t* 
   return rank && rank <= 3 && sizes[0] * sizes[1] * sizes[2] <= most_programs;
 }
 
-}  // namespace
-
-// The following are METH_FASTCALL functions. arguments.py says what each takes and gives.
-
-TW_EXPORT Object tw_key_of_call(Object self, const Object* arguments, intptr_t) {
-  const Types& types = Types::of(self);
-  Call call;
-  const bool is_known = call.read(types, arguments);
-  return types.api->new_bytes(call.key, is_known ? 8 * call.key_words : 0);
-}
-
-TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t) {
-  const Types& types = Types::of(self);
+// `may_record` is asked last, when no more Python can run, and is given the bytes that it loads.
+template <class Test>
+Object record(const Types& types, const Object* arguments, Test may_record) {
   const Object grid = arguments[6], item = arguments[7];
   const auto part = [&](int field) { return PyTuple_GetItem(arguments[5], field); };
   Call call;
@@ -192,7 +204,7 @@ TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t
   if (grid == types.none) return shortcut.release();
 
   const auto field = [&](int at) { return PyTuple_GetItem(shortcut.get(), at); };
-  Numbers& numbers = *reinterpret_cast<Numbers*>(part(kNumbers)[data_at]);
+  Numbers& numbers = numbers_of(arguments[5]);
   int64_t marks[] = {1, 1, 1, -1}, words[2 * kMaxValues], program_bytes = 0;
   types.read_integer(item, marks[3]);
   types.read_integer(field(kProgramBytes), program_bytes);
@@ -204,7 +216,12 @@ TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t
       pack(types, call.values, field(kFormat), numbers.device, part(kStorages), words);
   *numbers.in_queue = was_in_queue;
   if (count <= 0) return count ? nullptr : shared(types.none);
-  numbers.loaded_bytes += marks[0] * marks[1] * marks[2] * program_bytes;
+  const Object context = PyContext_CopyCurrent();
+  if (!context || PyList_SetItem(part(kContext), 0, context)) return nullptr;
+  const int64_t loaded_bytes =
+      numbers.loaded_bytes + marks[0] * marks[1] * marks[2] * program_bytes;
+  if (!may_record(loaded_bytes)) return shared(types.none);
+  numbers.loaded_bytes = loaded_bytes;
   const bool is_recorded =
       types.extend(part(kMarks), marks, sizeof marks) &&
       types.extend(part(kAllWords), words, 8 * count) &&
@@ -212,6 +229,72 @@ TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t
       types.extend(part(kAllWrites), PyBytes_AsString(field(kWrites)), count) &&
       !PyList_Append(part(kEntries), field(kEntry));
   return is_recorded ? shortcut.release() : nullptr;
+}
+
+// The user's line, if it is known to be where the running frame is.
+Object known_caller(Object callers) {
+  const Object frame = PyEval_GetFrame();
+  if (!frame || PyFrame_GetLasti(frame) >> 20) return nullptr;
+  const Owned code(PyFrame_GetCode(frame));
+  const Owned key(
+      PyLong_FromUnsignedLongLong(uint64_t(code.get()) << 17 | PyFrame_GetLasti(frame)));
+  const Object found = key ? PyDict_GetItem(callers, key.get()) : nullptr;
+  return found ? shared(PyTuple_GetItem(found, 0)) : nullptr;
+}
+
+// As `record`, but with none of the Python in between, while this thread's journal is open.
+Object record_directly(const Types& types, Object function, Object grid, Object args,
+                       Object kwargs) {
+  const auto part = [&](int field) { return PyTuple_GetItem(types.direct, field); };
+  const Owned opening(shared(PyList_GetItem(part(kOpen), 0)));
+  if (opening.get() == types.none) return shared(types.none);
+  const Object journal = PyTuple_GetItem(opening.get(), kJournal);
+  const Numbers& numbers = numbers_of(journal);
+  if (numbers.thread != pthread_self() || *numbers.in_queue) return shared(types.none);
+  const Object probes = PyTuple_GetItem(opening.get(), kProbes);
+  for (intptr_t at = 0, size = PyTuple_Size(probes); at < size; at += 2) {
+    const Owned answer(PyObject_CallNoArgs(PyTuple_GetItem(probes, at)));
+    if (!answer) return nullptr;
+    if (PyObject_RichCompareBool(answer.get(), PyTuple_GetItem(probes, at + 1), kEqual) != 1)
+      return shared(types.none);
+  }
+  const Owned run(PyObject_GetAttr(reinterpret_cast<Object>(types.type_of(function)), types.run));
+  const Owned debug(run ? PyObject_GetAttr(part(kKnobs), types.debug) : nullptr);
+  if (!debug) return nullptr;
+  const Owned caller(known_caller(part(kCallers)));
+  if (!caller || run.get() != PyTuple_GetItem(opening.get(), kRun)) return shared(types.none);
+  const Object all[] = {function, caller.get(), debug.get(), args,
+                        kwargs,   journal,      grid,        types.none};
+  return record(types, all, [&](int64_t loaded_bytes) {
+    return loaded_bytes <= numbers.enough_bytes && PyList_GetItem(part(kOpen), 0) == opening.get();
+  });
+}
+
+}  // namespace
+
+// The following are METH_FASTCALL functions. arguments.py says what each takes and gives.
+
+TW_EXPORT Object tw_key_of_call(Object self, const Object* arguments, intptr_t) {
+  const Types& types = Types::of(self);
+  Call call;
+  const bool is_known = call.read(types, arguments);
+  return types.api->new_bytes(call.key, is_known ? 8 * call.key_words : 0);
+}
+
+TW_EXPORT Object tw_record_launch(Object self, const Object* arguments, intptr_t) {
+  return record(Types::of(self), arguments, [](int64_t) { return true; });
+}
+
+// This one alone takes a tuple and a dict.
+TW_EXPORT Object tw_launch(Object self, Object given, Object kwargs) {
+  const Types& types = Types::of(self);
+  const Object function = PyTuple_GetItem(given, 0), grid = PyTuple_GetItem(given, 1);
+  const Owned args(grid ? PyTuple_GetSlice(given, 2, INTPTR_MAX) : nullptr);
+  const Owned found(args ? record_directly(types, function, grid, args.get(), kwargs) : nullptr);
+  if (!found) return nullptr;
+  const Object next =
+      PyTuple_GetItem(types.direct, found.get() == types.none ? kFallback : kResult);
+  return PyObject_CallFunctionObjArgs(next, function, grid, args.get(), kwargs, nullptr);
 }
 
 TW_EXPORT Object tw_pack_arguments(Object self, const Object* arguments, intptr_t) {

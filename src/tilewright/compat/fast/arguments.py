@@ -1,26 +1,32 @@
 """The functions of arguments.cpp, which read the arguments of a launch and record it."""
 
+import contextvars
 import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Container, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from tilewright.compat.fast.layouts import shims
 from tilewright.compat.fast.tensors import builtin
+from tilewright.ir.location import Frame
 from tilewright.launch import Parameter
 
 _LETTERS = {"fp32": "f", "i1": "?", "u1": "?"} | {s + n: "q" for s in "iu" for n in ("32", "64")}
-_NAMES = sys.intern("untyped_storage"), sys.intern("frombytes")
+_NAMES = tuple(map(sys.intern, ("untyped_storage", "frombytes", "run", "debug")))
+_MAX_CALLERS = 1024
 
 
 class Shortcut(NamedTuple):
     """How to record a call that passes the same kinds of value as an earlier one."""
 
     constants: tuple[Any, ...]  # one for each value that is given; None if its kind says enough
-    guards: tuple[Any, ...]  # in threes: a dict, a key, and the very object that it must have
+    guards: tuple[
+        Any, ...
+    ]  # in threes: a dict, a key, and the very object, or the dict if it has none
     hooks: list[Any]  # must be empty
     defaults: tuple[Any, ...]  # follow the values that are given
     format: bytes
@@ -34,6 +40,8 @@ class Shortcut(NamedTuple):
 class Numbers(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("device", "most_programs", "loaded_bytes")),
+        ("enough_bytes", ctypes.c_int64),  # past this, only Python records a launch
+        ("thread", ctypes.c_ulong),
         ("in_queue", ctypes.POINTER(ctypes.c_bool)),  # is set while tensors are asked
     )
 
@@ -49,15 +57,45 @@ class Journal(NamedTuple):
     writes: "array[int]"
     storages: list[object]
     numbers: Numbers
+    context: list[contextvars.Context]  # that of the latest launch, which has Triton's allocator
+
+
+class Opening(NamedTuple):
+    """Lets `direct_launch` record in a journal."""
+
+    journal: Journal
+    run: object  # what a kernel's class must have under this name
+    probes: tuple[Any, ...]  # in twos: a function, and what it must give
+
+
+class Direct(NamedTuple):
+    """The last two take a function, a grid, `args`, and `kwargs` if there are any."""
+
+    open: list[Opening | None]  # has one item. Whoever takes the work apart clears it first
+    callers: dict[int, tuple[Frame, object]]
+    knobs: object  # has Triton's `debug`
+    result: Callable[..., Any]  # of a launch that was recorded
+    fallback: Callable[..., Any]  # makes any other
+
+    def note_caller(self, frame: FrameType, line: Frame) -> None:
+        if len(self.callers) >= _MAX_CALLERS:
+            self.callers.clear()
+        self.callers[id(frame.f_code) << 17 | frame.f_lasti] = line, frame.f_code
 
 
 def _get_value(count: Any) -> Any:
     return count.item() if isinstance(count, torch.Tensor) else count
 
 
-def _function(name: str) -> Callable[..., Any]:
-    known = map(id, (torch.nn.Parameter, int, float, bool, str, tuple, None, *_NAMES, _get_value))
-    return builtin(name, *known, shims().aoti_torch_dtype_float32())
+def _function(name: str, direct: Direct | None = None) -> Callable[..., Any]:
+    known = torch.nn.Parameter, int, float, bool, str, tuple, None, *_NAMES, direct, _get_value
+    float32 = shims().aoti_torch_dtype_float32()
+    return builtin(name, *map(id, known), float32, held=direct, keywords=bool(direct))
+
+
+def direct_launch(direct: Direct) -> Callable[..., Any]:
+    """Stands for `kernel[grid](...)`, given the kernel, the grid and then the arguments."""
+    return _function("tw_launch", direct)
 
 
 # As `_get_value` in torch's optimizers, but a float32 on the CPU is read with no op.

@@ -71,7 +71,7 @@ def may_reach_gpu(library: str) -> bool:
 def is_independent_function(function: Any, library: str) -> bool:
     """A binding of an op counts, since the op itself is seen."""
     if library.endswith("/liblayouts.so"):
-        return function.__name__ in ("tw_step_count", "tw_record_launch")
+        return function.__name__ in ("tw_step_count", "tw_record_launch", "tw_launch")
     if not library.endswith("/libtorch_python.so"):
         return False
     name, owner = function.__name__, getattr(function, "__self__", None)

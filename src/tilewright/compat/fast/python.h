@@ -1,4 +1,4 @@
-// The part of Python's stable interface that is used here, so that no header of Python's is needed.
+// The part of Python's interface that is used here, so that no header of Python's is needed.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +29,15 @@ Object PyObject_CallMethodObjArgs(Object owner, Object name, ...);
 Object Py_BuildValue(const char* format, ...);
 Object PyErr_NoMemory();
 Object PyObject_CallFunctionObjArgs(Object function, ...);
+Object PyObject_CallNoArgs(Object function);
+Object PyObject_GetAttr(Object owner, Object name);
+Object PyTuple_GetSlice(Object tuple, intptr_t begin, intptr_t end);
+int PyList_SetItem(Object list, intptr_t at, Object stolen);
+Object PyLong_FromUnsignedLongLong(unsigned long long number);
+Object PyContext_CopyCurrent();
+Object PyEval_GetFrame();
+Object PyFrame_GetCode(Object frame);
+int PyFrame_GetLasti(Object frame);
 void Py_IncRef(Object);
 void Py_DecRef(Object);
 }

@@ -11,18 +11,20 @@ import torch
 
 from tilewright.compat.fast import layouts
 
-_FASTCALL = 0x80  # METH_FASTCALL
+_FASTCALL, _KEYWORDS = 0x80, 3  # METH_FASTCALL, and METH_VARARGS | METH_KEYWORDS
 _QUERIES = "layout dtype device_type device_index dim data_ptr storage_offset storage_size"
 
 
-def builtin(function: str, *settings: int, held: object = None) -> Callable[..., Any]:
+def builtin(
+    function: str, *settings: int, held: object = None, keywords: bool = False
+) -> Callable[..., Any]:
     """A call through ctypes would take several times as long.
 
     Its `self` has the address of the `Interfaces`, and then the `settings`.
     """
     own = words_of(ctypes.addressof(_interfaces()), *settings, held=held)
     make = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)
-    definition = ctypes.addressof(_definition(function))
+    definition = ctypes.addressof(_definition(function, _KEYWORDS if keywords else _FASTCALL))
     return make(("PyCFunction_NewEx", ctypes.pythonapi))(definition, own, None)
 
 
@@ -37,11 +39,11 @@ def address_of(function: Any) -> int:
 
 
 @functools.cache
-def _definition(function: str) -> Any:
+def _definition(function: str, flags: int) -> Any:
     """A PyMethodDef."""
     library, name = layouts._library(), ctypes.create_string_buffer(function.encode())
     library.tw_set_data_at(c_int64(layouts._words(id(name), 8).index(ctypes.addressof(name))))
-    return words_of(ctypes.addressof(name), address_of(library[function]), _FASTCALL, 0, held=name)
+    return words_of(ctypes.addressof(name), address_of(library[function]), flags, 0, held=name)
 
 
 @functools.cache

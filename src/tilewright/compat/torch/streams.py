@@ -1,5 +1,8 @@
 """The current GPU and stream, in a tenth of the time that torch's public functions take."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 
@@ -9,3 +12,8 @@ def current_device() -> int:
 
 def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def place_queries(device: int) -> tuple[Callable[[], int], Callable[[], int]]:
+    """The two above with no Python in between, once CUDA has started."""
+    return torch._C._cuda_getDevice, functools.partial(torch._C._cuda_getCurrentRawStream, device)

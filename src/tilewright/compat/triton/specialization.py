@@ -73,6 +73,7 @@ def likeness_of(
             return None
         places.append((namespace, name))
     guards = tuple(part for holder, key in places for part in (holder, key, holder[key]))
+    guards += own, "run", own  # it has none of its own
     constants = tuple(None if name in variables else value for name, value in given.items())
     names = *given, *defaults
     return Likeness(constants, guards, function.pre_run_hooks, (*defaults.values(),), names)
