@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import triton
 
-from benchmarks.matmul import dense, fit, host, layers, options, sweep, training
+from benchmarks.matmul import blocks, dense, fit, host, layers, options, sweep, training
 
 # `host` counts compilations, so it comes first.
 SECTIONS = {
@@ -21,7 +21,13 @@ SECTIONS = {
     "index-check": options.index_check,
 }
 # These draw their shapes from a seed.
-DRAWN = {"dense": dense.drawn, "training": training.training}
+DRAWN = {
+    "dense": dense.drawn,
+    "layers": layers.drawn,
+    "mxfp4": layers.drawn_mxfp4,
+    "blocks": blocks.drawn,
+    "training": training.training,
+}
 
 
 def main() -> int:
