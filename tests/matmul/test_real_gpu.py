@@ -150,3 +150,14 @@ def test_inductor_compiles_around_the_ops():
 
     inputs = randn(24, 64), randn(64, 64) / 8, randn(3, 64, 64).mT, randn(3, 32, 64)
     assert torch.equal(torch.compile(model, fullgraph=True)(*inputs), model(*inputs))
+
+
+def test_the_gradient_through_separate_gates_repeats_its_bits():
+    x, logits = randn(2048, 256, dtype=torch.float32).requires_grad_(), randn(2048, 8)
+    gate, up, down = randn(3, 8, 256, 256, dtype=torch.float32) / 16
+
+    def gradient():
+        return torch.autograd.grad(tw.moe(x, up, down, gate=gate, logits=logits, top_k=6).sum(), x)
+
+    (first,) = gradient()
+    assert all(torch.equal(*gradient(), first) for _ in range(10))

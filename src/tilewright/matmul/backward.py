@@ -212,7 +212,9 @@ def _unscaled_gradients(
         grads["a"] = product(grad, b.mT, Extras(rows_per_expert=counts))
         if extras.gather is not None:
             sums = a.new_zeros(a.shape, dtype=torch.float32)
-            grads["a"] = sums.index_add(0, extras.gather, grads["a"].float()).to(a.dtype)
+            # Unlike `index_add`, this sorts the rows, and so adds them in one order.
+            sums = sums.index_put((extras.gather,), grads["a"].float(), accumulate=True)
+            grads["a"] = sums.to(a.dtype)
     if wanted["b"]:
         is_copied = counts is None and extras.gather is not None
         rows = a.index_select(0, extras.gather) if is_copied else a
