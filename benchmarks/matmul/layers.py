@@ -107,7 +107,9 @@ def time_us(layer: Layer) -> dict:
 
 def compare(name: str, layers: list[Layer], *target: float) -> bool:
     compile_in_parallel(check, layers, most=6)
-    print("hidden inner experts top_k tokens |  ours us  TB/s | triton_kernels grouped vLLM | ratio")
+    print(
+        "hidden inner experts top_k tokens |  ours us  TB/s | triton_kernels grouped vLLM | ratio"
+    )
     ratios = []
     for layer in layers:
         us = time_us(layer)

@@ -80,7 +80,9 @@ def prepared_layer(x, up, down, logits, top_k):
         activated, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x)
         block = min(_BLOCK, triton.next_power_of_2(inner))
         grid = tokens * top_k, triton.cdiv(inner, block)
-        _swiglu[grid](project(x, up, False), activated, inner, block, num_warps=max(1, block // 256))
+        _swiglu[grid](
+            project(x, up, False), activated, inner, block, num_warps=max(1, block // 256)
+        )
         rows = project(activated, down, True)
         _sum[tokens, triton.cdiv(hidden, _BLOCK)](rows, out, hidden, top_k, _BLOCK)
         return out

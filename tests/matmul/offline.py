@@ -34,9 +34,14 @@ def compile_problem(problem, plan, gpu, stacked=False):
     b = b.mT if problem.k_major else b.view(*batch, -1, problem.n)
     index = torch.empty(problem.m, dtype=torch.int32)
     scales = torch.empty(*batch, problem.n, problem.k // 32, dtype=torch.uint8).mT
+    blocks = {}
+    if problem.scales == "block":
+        blocks["a_scale"] = torch.empty(problem.m, problem.k // 128)
+        scales = torch.empty(*batch, problem.n // 128, problem.k // 128).mT
     extras = Extras(
+        **blocks,
         bias=torch.empty(problem.n),
-        b_scale=scales if packing == 2 else None,
+        b_scale=scales if packing == 2 or blocks else None,
         rows_per_expert=index.new_empty(problem.experts) if problem.experts else None,
         gather=index if problem.gather else None,
         scatter=index if problem.scatter else None,

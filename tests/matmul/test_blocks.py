@@ -16,6 +16,8 @@ pytestmark = pytest.mark.usefixtures("cuda")
         (5, 272, 400, {"split_k": 3}),
         (70, 128, 256, {"block_m": 64, "block_n": 128, "split_k": 1}),
         (130, 272, 144, {"block_m": 128, "block_n": 128, "block_k": 64, "split_k": 1}),
+        (130, 272, 400, {"block_m": 128, "block_n": 128, "num_warps": 4, "split_k": 2}),
+        (70, 144, 656, {"block_m": 64, "block_n": 128, "block_k": 256, "split_k": 2}),
     ],
 )
 def test_both_operands(m, n, k, plan):
@@ -51,5 +53,5 @@ def test_scales_of_another_shape_are_named():
     b, scale, _ = random_blocks(k=256, n=384)
     with pytest.raises(tw.UsageError, match=r"`b_scale` has shape \[3, 2\]"):
         tw.matmul(randn(4, 256), b, b_scale=scale.T)
-    with pytest.raises(tw.UsageError, match="block_k=256 cannot apply"):
-        tw.matmul(randn(4, 256), b, b_scale=scale, plan={"block_k": 256})
+    with pytest.raises(tw.UsageError, match="block_k=512 cannot apply"):
+        tw.matmul(randn(4, 256), b, b_scale=scale, plan={"block_k": 512})

@@ -50,6 +50,9 @@ def test_any_layout_of_either_operand(layout):
         {"split_k": 2, "persistent": True, "idle_sms": 101},
         {"persistent": True, "idle_sms": 101, "epilogue_subtile": 2, "group_m": 3},
         {"epilogue_subtile": 4, "swap_operands": True},
+        {"stream_k": True, "idle_sms": 119},  # three waves, and 11 tiles in strips of 5
+        {"block_n": 160, "block_m": 128, "epilogue_subtile": 2},
+        {"block_m": 96, "swap_operands": True, "split_k": 2},
     ],
     ids=str,
 )
@@ -254,3 +257,15 @@ def test_mxfp4_with_and_without_tma(tma):
     a, (b, scale, values) = randn(70, 96), random_mxfp4(k=96, n=80)
     result = tw.matmul(a, b, b_scale=scale, plan={"tma": tma, "block_m": 64, "block_n": 64})
     assert_close(result, a.double() @ values.double())
+
+
+def test_every_mxfp4_value_is_decoded_exactly_at_every_scale():
+    packed = torch.arange(256, device="cuda", dtype=torch.uint8).view(2, 128).repeat(125, 1)
+    scales = torch.arange(3, 253, device="cuda", dtype=torch.uint8)[:, None].repeat(1, 8)
+    eye = torch.eye(256, device="cuda", dtype=torch.bfloat16)
+    plan = {"block_m": 64, "block_n": 64, "block_k": 128, "split_k": 1}
+    ours, tritons = (
+        tw.matmul(eye, packed.T, b_scale=scales.T, plan=plan | {"swap_operands": swap})
+        for swap in (True, False)
+    )
+    assert torch.equal(ours, tritons)

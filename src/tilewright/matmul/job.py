@@ -1,39 +1,42 @@
 """Turns a plan into launches."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilewright import symbolic
 from tilewright.compat.fast.allocation import Allocator
 from tilewright.hardware import Gpu
 from tilewright.matmul.index_check import IndexCheck, index_check
-from tilewright.matmul.kernels.matmul import finish_kernel, matmul_kernel
+from tilewright.matmul.kernels.finish import finish_kernel, finish_stream_kernel
+from tilewright.matmul.kernels.matmul import matmul_kernel
 from tilewright.matmul.kernels.variant import Extras, Trained, Variant
 from tilewright.matmul.launcher import Launcher, allocator, overlaps_launches
 from tilewright.matmul.operands import Operands, is_one, may_exceed
 from tilewright.matmul.planner.plan import Plan
-from tilewright.matmul.planner.problem import ELEMENT_BYTES, Problem, ceil_div
+from tilewright.matmul.planner.problem import ELEMENT_BYTES, SCALE_BLOCK, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
     halving,
     has_tf32,
+    has_two_parts,
     imprecise_products,
     needs_finish,
     program_count,
     programs_per_sm,
+    short_rows,
+    smaller_part,
     uses_warpgroup_mma,
 )
+from tilewright.matmul.windows import Window, copies_weights, stacking, through, windows_for
 
 _FINISH_BLOCK_N = 512
+_STREAMED_PIECE = 16, 64
 _PREFETCH_BYTES = 32 << 10  # for each tile. More would outlast the pause between two kernels
-
-# The fields of a `TensorDescriptor` but its tensor, or None for an operand read through pointers.
-_Window = dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Job:
     check: IndexCheck | None  # if it has indices that are the user's
     multiply: Launcher | None = None  # if the result is not empty
     finish: tuple[Allocator, Launcher] | None = None  # for the partial sums, and to add them
+    is_streamed: bool = False  # only some of its tiles are left as partial sums
 
 
 def run_job(
@@ -58,11 +62,12 @@ def run_job(
         return out
     device = a.get_device()
     if job.finish is None:
-        job.multiply(device, a, b, out, *extras)
+        job.multiply(device, a, b, out, None, *extras)
     else:
         new_partials, finish = job.finish
         partials = new_partials(a)
-        job.multiply(device, a, b, partials, *extras)
+        results = (out, partials) if job.is_streamed else (partials, None)
+        job.multiply(device, a, b, *results, *extras)
         finish(device, partials, out, *extras)
     return out
 
@@ -75,9 +80,11 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu, **training: Any) -> Jo
     result = operands.out_shape, allocator(operands.out_shape, operands.out_dtype), check
     if not all(may_exceed(size, 0) for size in operands.out_shape):
         return Job(*result)
-    is_boxed = operands.a_copyable and _copies_weights(operands, plan)
+    is_boxed = operands.a_copyable and copies_weights(operands, plan)
     halved = halving(problem, plan, gpu) if is_boxed else ""
-    windows = _windows(operands, plan, halved)
+    if problem.scales == "block" and not halved:  # the plan may have counted on halves
+        plan = replace(plan, block_k=min(plan.block_k, SCALE_BLOCK))
+    windows = windows_for(operands, plan, gpu, halved)
     # In an export these must not test a size.
     least, most = (symbolic.minimum, symbolic.maximum) if symbolic.active() else (min, max)
     programs = program_count(problem, plan, gpu, (m, n, batch), least)
@@ -94,38 +101,61 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu, **training: Any) -> Jo
             options[name] = getattr(plan, name)
     sizes = operands.checked_rows, m, n, k, out_n, problem.experts or batch
     fixed = operands.strides, *sizes, plan.split_k, steps, plan.group_m, variant
-    arrange = partial(_for_multiply, windows, variant.prefetch_depth > 0)
-    if training:
-        arrange = partial(_for_training, windows)
+    arrange = partial(_for_training if training else _for_multiply, windows, variant)
     multiply = Launcher(matmul_kernel, gpu, programs, fixed, arrange, **options)
-    if not variant.partial:
-        return Job(*result, multiply)
-    rows = batch * m
-    finish = Launcher(
-        finish_kernel,
-        gpu,
-        rows * ceil_div(n, _FINISH_BLOCK_N),
-        (
-            *(rows, n, out_n, problem.experts, plan.split_k, _FINISH_BLOCK_N),
-            *(variant.expert_lanes, variant.activation, variant.checked, overlaps_launches(gpu)),
-        ),
-        lambda tensors: (*tensors[:2], Extras(*tensors[2:])),
+    if plan.stream_k:
+        finish = _finish_stream(operands, plan, variant, gpu, programs, steps)
+        return Job(*result, multiply, finish, is_streamed=True)
+    return Job(
+        *result, multiply, _finish(operands, plan, variant, gpu) if variant.partial else None
     )
-    return Job(*result, multiply, (allocator((rows, plan.split_k, n), torch.float32), finish))
+
+
+def _finish(
+    operands: Operands, plan: Plan, variant: Variant, gpu: Gpu
+) -> tuple[Allocator, Launcher]:
+    m, n, _, out_n, batch = operands.sizes
+    rows = batch * m
+    sizes = rows, n, out_n, operands.problem.experts, plan.split_k
+    fixed = *sizes, _FINISH_BLOCK_N, variant.expert_lanes, *_ending(variant)
+    launcher = Launcher(finish_kernel, gpu, rows * ceil_div(n, _FINISH_BLOCK_N), fixed, _for_finish)
+    return allocator((rows, plan.split_k, n), torch.float32), launcher
+
+
+def _finish_stream(
+    operands: Operands, plan: Plan, variant: Variant, gpu: Gpu, programs: int, steps: int
+) -> tuple[Allocator, Launcher]:
+    m, n, _, out_n, batch = operands.sizes
+    streamed = batch * ceil_div(m, plan.block_m) * ceil_div(n, plan.block_n) % programs
+    area = plan.block_m * plan.block_n
+    sizes = m, n, out_n, batch, steps, plan.group_m, programs, plan.block_m, plan.block_n
+    fixed = *sizes, *_STREAMED_PIECE, *_ending(variant)
+    pieces = streamed * (area // math.prod(_STREAMED_PIECE))
+    launcher = Launcher(finish_stream_kernel, gpu, pieces, fixed, _for_finish)
+    # A sum's slot is the index of its tile, plus that of the first program in its team.
+    return allocator((programs + streamed, area), torch.float32), launcher
+
+
+def _ending(variant: Variant) -> tuple[str, bool, bool]:
+    return variant.activation, variant.checked, variant.overlap_launch
 
 
 def _variant(
-    operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[_Window, ...], halved: str, steps: int
+    operands: Operands, plan: Plan, gpu: Gpu, windows: tuple[Window, ...], halved: str, steps: int
 ) -> Variant:
     problem, k = operands.problem, operands.sizes.k
-    a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows)
+    a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows[:3])
     mxfp4 = problem.weight_dtype == "mxfp4"
     clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4  # its scales come through pointers
     return Variant(
         block_m=plan.block_m,
         block_n=plan.block_n,
         block_k=plan.block_k,
+        rest_m=smaller_part(plan.block_m),
+        rest_n=smaller_part(plan.block_n),
+        short_m=short_rows(problem, plan, gpu),
         persistent=plan.persistent,
+        stream_k=plan.stream_k,
         swap_operands=plan.swap_operands,
         epilogue_subtile=plan.epilogue_subtile,
         xcd_swizzle=plan.xcd_swizzle,
@@ -137,9 +167,9 @@ def _variant(
         a_k_major=is_one(operands.strides.a[2]),
         b_k_major=is_one(operands.strides.b[2]),
         even_k=clipped_by_tma or (type(k) is int and steps * plan.block_k * plan.split_k == k),
-        partial=needs_finish(problem, plan),
+        partial="split" * needs_finish(problem, plan),
         activation=problem.activation or "none",
-        stacked=_stacking(operands),
+        stacked=stacking(operands),
         checked=operands.checked_rows is not None,
         mxfp4=mxfp4,
         input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
@@ -153,23 +183,11 @@ def _variant(
     )
 
 
-def _stacking(operands: Operands) -> str:
-    _, along_n, along_k = operands.strides.b
-    by_halves = is_one(along_n) and not is_one(along_k)
-    return ("halves" if by_halves else "pairs") if operands.stacked else ""
-
-
-def _copies_weights(operands: Operands, plan: Plan) -> bool:
-    """Triton passes stacked weights through registers, if TMA brings them as the left operand."""
-    is_right_operand = not plan.swap_operands and operands.problem.weight_dtype != "mxfp4"
-    if operands.problem.scales == "block" and _stacking(operands) == "halves":
-        return False  # its two products would need four accumulators
-    return plan.tma and (not operands.stacked or (is_right_operand and plan.block_n > 16))
-
-
 def _prefetch_depth(problem: Problem, plan: Plan) -> int:
     """It pays only for few rows. An expert's weights are not known until the routing is."""
     if problem.experts or plan.block_m > 64 or not plan.tma or problem.weight_dtype == "mxfp4":
+        return 0
+    if has_two_parts(plan):
         return 0
     return int(_PREFETCH_BYTES / plan.block_n / ELEMENT_BYTES[problem.weight_dtype])
 
@@ -183,76 +201,21 @@ def _overwrites_operands(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
     return in_registers and gpu.arch == "sm_90" and triton.__version__.startswith(("3.6", "3.7"))
 
 
-def _windows(operands: Operands, plan: Plan, halved: str) -> tuple[_Window, _Window, _Window]:
-    """TMA moves the weights, and each other matrix whose tiles are aligned boxes."""
-    problem, strides = operands.problem, operands.strides
-    if not plan.tma:
-        return None, None, None
-    m, n, k, out_n, batch = operands.sizes
-    batches = problem.experts or batch
-    rows, depth = plan.block_m >> (halved == "rows"), plan.block_k >> (halved == "depth")
-    a = b = out = None
-    if operands.a_copyable:
-        a = _window((batches, m, k), strides.a, rows, depth)
-    packing = 2 if problem.weight_dtype == "mxfp4" else 1
-    b_shape = batches, n, k // packing
-    if _copies_weights(operands, plan):
-        window = _window_of_pairs if _stacking(operands) == "pairs" else _window
-        columns = plan.block_n >> (_stacking(operands) == "halves")
-        b = window(b_shape, strides.b, columns, depth // packing)
-    out_bytes = ELEMENT_BYTES[problem.out_dtype]
-    piece = plan.block_n // plan.epilogue_subtile * problem.out_n // problem.n
-    boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
-    # A descriptor costs the host microseconds, which only a large or a repeated store earns back.
-    worthwhile = plan.persistent or plan.block_m >= 128
-    if boxed and worthwhile and operands.out_copyable and piece * out_bytes >= 16:
-        out_strides = m * out_n if may_exceed(batches, 1) else 0, out_n, 1
-        out = _window((batches, m, out_n), out_strides, plan.block_m, piece)
-    return a, b, out
+def _for_multiply(windows: Sequence[Window], variant: Variant, tensors: Any) -> tuple[Any, ...]:
+    """`tensors` are `a`, `b`, the result, the streamed sums and the extras."""
+    a, b, out, partials = tensors[:4]
+    rest = windows[3] and through(windows[3], b if variant.rest_n else a)
+    rests = rest, windows[4] and through(windows[4], out)
+    weights = b if variant.prefetch_depth else None
+    return *map(through, windows[:3], tensors), *rests, weights, partials, Extras(*tensors[4:])
 
 
-def _window(shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth: int) -> _Window:
-    axes = [1, 2] if is_one(strides[2]) else [2, 1]
-    if may_exceed(strides[0], 0):
-        axes.insert(0, 0)
-    return {
-        "shape": [shape[axis] for axis in axes],
-        "strides": [strides[axis] for axis in axes],
-        "block_shape": [(1, lines, depth)[axis] for axis in axes],
-    }
-
-
-def _window_of_pairs(
-    shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth: int
-) -> _Window:
-    """Splits the columns of stacked weights in two dimensions, so that a copy interleaves them."""
-    (batches, n, k), (along_batch, along_n, along_k) = shape, strides
-    if not may_exceed(along_batch, 0):  # TMA takes no stride of 0
-        batches, along_batch = 1, n * along_n
-    return {
-        "shape": [batches, n // 2, 2, k],
-        "strides": [along_batch, along_n, n // 2 * along_n, along_k],
-        "block_shape": [1, lines // 2, 2, depth],
-    }
-
-
-def _for_multiply(windows: Sequence[_Window], prefetches: bool, tensors: Any) -> tuple[Any, ...]:
-    """`tensors` are `a`, `b`, the result and the extras."""
-    weights = tensors[1] if prefetches else None
-    return *map(_through, windows, tensors), weights, Extras(*tensors[3:])
-
-
-def _for_training(windows: Sequence[_Window], tensors: Any) -> tuple[Any, ...]:
+def _for_training(windows: Sequence[Window], variant: Variant, tensors: Any) -> tuple[Any, ...]:
     """`tensors` are `a`, `b`, the extras and those of a `Trained`."""
     end = 2 + len(Extras._fields)
-    operands = map(_through, windows[:2], tensors)
-    return *operands, Trained(*tensors[end:]), None, Extras(*tensors[2:end])
+    arranged = *tensors[:2], Trained(*tensors[end:]), None, *tensors[2:end]
+    return _for_multiply(windows, variant, arranged)
 
 
-def _through(window: _Window, tensor: torch.Tensor) -> Any:
-    if window is None:
-        return tensor
-    # The constructor takes microseconds to repeat checks that `describe` has made once.
-    descriptor = object.__new__(TensorDescriptor)
-    descriptor.__dict__.update(window, base=tensor)
-    return descriptor
+def _for_finish(tensors: Any) -> tuple[Any, ...]:
+    return *tensors[:2], Extras(*tensors[2:])

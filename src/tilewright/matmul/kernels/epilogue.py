@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.matmul.kernels.activation import activate, is_gated
 from tilewright.matmul.kernels.indices import indexed_rows, store_rows
-from tilewright.matmul.kernels.product import stacked_columns
+from tilewright.matmul.kernels.operands import halved_column, stacked_columns
 from tilewright.matmul.kernels.training import keep_linear, through_activation
 
 
@@ -47,7 +47,9 @@ def _write_piece(tile, column, out, extras, strides, place, sizes, split, V: tl.
         wanted = (columns < n) & (split == 0)
         tile += _vector(extras.bias, strides.bias, weight, in_b, wanted)[None, :]
 
-    if V.partial:
+    if V.partial == "streamed":
+        store_rows(out, tile, rows - row, live, column - place[4], V.block_n)
+    elif V.partial == "split":
         slots = (batch.to(tl.int64) * m + rows) * split_k + split
         store_rows(out, tile, slots, live, column, n)
     elif V.stage == "backward":
@@ -55,7 +57,7 @@ def _write_piece(tile, column, out, extras, strides, place, sizes, split, V: tl.
     else:
         ACTIVATION: tl.constexpr = V.activation
         if is_gated(ACTIVATION):
-            column = tl.multiple_of(column // 2, tile.shape[1] // 2)
+            column = halved_column(column, tile.shape[1])
         if V.stage == "forward":
             keep_linear(tile, out, rows, live, column, out_n, ACTIVATION)
         elif V.out_descriptor == 0:

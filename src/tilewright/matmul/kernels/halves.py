@@ -7,48 +7,79 @@ Both ways shorten that wait, and add the same parts in the same order as `tile_p
 import triton
 import triton.language as tl
 
-from tilewright.matmul.kernels.product import copied_tile, copied_weights
+from tilewright.matmul.kernels.operands import (
+    block_scales,
+    columns_of,
+    load_columns,
+    load_rows,
+    moved,
+    rows_of,
+)
+from tilewright.matmul.kernels.product import as_tile, multiply, zero_sum
+from tilewright.matmul.kernels.variant import resized
 
 
 @triton.jit
-def _short_sum(a_tile, b_tile, V: tl.constexpr):
-    return tl.dot(b_tile, a_tile.T) if V.swap_operands else tl.dot(a_tile, b_tile.T)
+def _add_in_place(total, part, scales, V: tl.constexpr):
+    """LLVM would move a plain product across the tensor cores' instructions and their waits."""
+    if V.a_blocks or V.b_blocks:
+        operands = part, scales[0] * scales[1], total
+        total = tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, is_pure=False, pack=1
+        )
+    else:
+        total += part
+    return total
 
 
 @triton.jit
-def product_by_rows(a, b, place, first_step, steps, V: tl.constexpr):
+def product_by_rows(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """If one product needs two short accumulators, ptxas waits for each instruction in turn."""
-    batch, weight, row, _, column = place
-    HALF: tl.constexpr = V.block_m // 2
-    WIDTH: tl.constexpr = V.block_n
-    upper, lower = tl.zeros((HALF, WIDTH), tl.float32), tl.zeros((HALF, WIDTH), tl.float32)
+    HALF: tl.constexpr = resized(V, V.block_m // 2, V.block_n)
+    SCALED: tl.constexpr = V.a_blocks or V.b_blocks
+    below, columns = moved(place, HALF.block_m, 0), columns_of(place, sizes, V)
+    rows = rows_of(extras, place, sizes, HALF), rows_of(extras, below, sizes, HALF)
+    upper, lower = zero_sum(HALF), zero_sum(HALF)
+    start = first_step * V.block_k
+    above_scales = block_scales(extras, rows[0], columns, strides, place, start, k, HALF)
+    below_scales = block_scales(extras, rows[1], columns, strides, below, start, k, HALF)
     for step in range(steps):
         at = (first_step + step) * V.block_k
-        upper_rows = copied_tile(a, batch, row, at, V.a_descriptor, True)
-        b_tile = copied_weights(b, weight, column, at, V)
-        lower_rows = copied_tile(a, batch, row + HALF, at, V.a_descriptor, True)
-        upper += _short_sum(upper_rows, b_tile, V)
-        lower += _short_sum(lower_rows, b_tile, V)
-    return tl.join(upper, lower).permute(2, 0, 1).reshape(2 * HALF, WIDTH)
+        scales = above_scales, below_scales
+        ahead = at + V.block_k
+        above_scales = block_scales(extras, rows[0], columns, strides, place, ahead, k, HALF)
+        below_scales = block_scales(extras, rows[1], columns, strides, below, ahead, k, HALF)
+        upper_rows = load_rows(a, None, strides, place, at, k, HALF)
+        b_tile = load_columns(b, None, strides, place, at, k, HALF)
+        if not SCALED:
+            lower_rows = load_rows(a, None, strides, below, at, k, HALF)
+        upper = _add_in_place(upper, multiply(upper_rows, b_tile, None, HALF), scales[0], V)
+        if SCALED:
+            # The wait for this copy keeps ptxas from starting both products at once, and spilling.
+            lower_rows = load_rows(a, None, strides, below, at, k, HALF)
+        lower = _add_in_place(lower, multiply(lower_rows, b_tile, None, HALF), scales[1], V)
+    return tl.join(upper, lower).permute(2, 0, 1).reshape(2 * HALF.block_m, upper.shape[1])
 
 
 @triton.jit
-def product_by_depth(a, b, place, first_step, steps, V: tl.constexpr):
+def product_by_depth(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """The second sum of a step is added in the next, so it is computed while the first is added."""
-    batch, weight, row, _, column = place
-    LEFT: tl.constexpr = V.block_n if V.swap_operands else V.block_m
-    RIGHT: tl.constexpr = V.block_m if V.swap_operands else V.block_n
-    total, second = tl.zeros((LEFT, RIGHT), tl.float32), tl.zeros((LEFT, RIGHT), tl.float32)
+    rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
+    total, second = zero_sum(V), zero_sum(V)
+    start = first_step * V.block_k
+    first_scales = block_scales(extras, rows, columns, strides, place, start, k, V)
+    second_scales = block_scales(extras, rows, columns, strides, place, k, k, V)  # nothing yet
     for step in range(steps):
         at = (first_step + step) * V.block_k
-        a_first = copied_tile(a, batch, row, at, V.a_descriptor, True)
-        b_first = copied_weights(b, weight, column, at, V)
-        at += V.block_k // 2
-        a_second = copied_tile(a, batch, row, at, V.a_descriptor, True)
-        b_second = copied_weights(b, weight, column, at, V)
-        first = _short_sum(a_first, b_first, V)
-        total += second
-        second = _short_sum(a_second, b_second, V)
-        total += first
-    total += second
-    return total.T if V.swap_operands else total
+        middle = at + V.block_k // 2
+        a_first = load_rows(a, None, strides, place, at, k, V)
+        b_first = load_columns(b, None, strides, place, at, k, V)
+        a_second = load_rows(a, None, strides, place, middle, k, V)
+        b_second = load_columns(b, None, strides, place, middle, k, V)
+        first = multiply(a_first, b_first, None, V)
+        total = _add_in_place(total, second, second_scales, V)
+        second_scales = block_scales(extras, rows, columns, strides, place, middle, k, V)
+        second = multiply(a_second, b_second, None, V)
+        total = _add_in_place(total, first, first_scales, V)
+        first_scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
+    return as_tile(_add_in_place(total, second, second_scales, V), V)

@@ -1,88 +1,39 @@
-"""The sum over k for one tile. Both operands are read as [lines, k]: rows of a, columns of b."""
+"""The sum over k for one tile."""
 
 import triton
 import triton.language as tl
 
-from tilewright.matmul.kernels.indices import indexed_rows
-from tilewright.matmul.planner.problem import SCALE_BLOCK
-
-_BLOCK = tl.constexpr(SCALE_BLOCK)
+from tilewright.matmul.kernels.mxfp4 import add_mxfp4_product
+from tilewright.matmul.kernels.operands import (
+    block_scales,
+    columns_of,
+    line_pointers,
+    load_columns,
+    load_lines,
+    load_rows,
+    moved,
+    rows_of,
+)
 
 
 @triton.jit
-def stacked_columns(columns, out_n):
-    """Where a gate's weights, stacked before those of its partner, hold interleaved columns."""
-    return columns // 2 + columns % 2 * out_n
+def zero_sum(V: tl.constexpr):
+    """Hopper's tensor cores take 64 lines on the left but as few as 8 on the right, so a product
+    with few rows is computed transposed."""
+    LEFT: tl.constexpr = V.block_n if V.swap_operands else V.block_m
+    RIGHT: tl.constexpr = V.block_m if V.swap_operands else V.block_n
+    return tl.zeros((LEFT, RIGHT), tl.float32)
 
 
 @triton.jit
-def weight_columns(column, n, out_n, V: tl.constexpr):
-    """The columns of b in the order that a tile holds them, and which of those exist."""
-    lanes = tl.arange(0, V.block_n)
-    if V.stacked == "halves":
-        HALF: tl.constexpr = V.block_n // 2
-        pairs = tl.multiple_of(column // 2, HALF) + lanes % HALF
-        columns, live = pairs + lanes // HALF * out_n, pairs < out_n
+def multiply(a_tile, b_tile, total, V: tl.constexpr):
+    if a_tile.dtype.primitive_bitwidth > b_tile.dtype.primitive_bitwidth:
+        b_tile = b_tile.to(tl.float16).to(a_tile.dtype)  # sm_89 has no direct way to bf16
+    if V.swap_operands:
+        left, right = b_tile, a_tile
     else:
-        columns, live = column + lanes, column + lanes < n
-        if V.stacked == "pairs":
-            columns = stacked_columns(columns, out_n)
-    return columns, live
-
-
-@triton.jit
-def _pointers(base, strides, batch, lines, DEPTH: tl.constexpr):
-    along_k = tl.arange(0, DEPTH).to(tl.int64) * strides[2]
-    starts = base + batch.to(tl.int64) * strides[0] + lines.to(tl.int64) * strides[1]
-    return starts[:, None] + along_k[None, :]
-
-
-@triton.jit
-def _load(pointers, stride_k, live, at, k, EVEN_K: tl.constexpr, MODIFIER: tl.constexpr):
-    mask = live[:, None]
-    if not EVEN_K:
-        mask = mask & (tl.arange(0, pointers.shape[1]) < k - at)[None, :]
-    pointers += tl.cast(at, tl.int64) * stride_k
-    return tl.load(pointers, mask=mask, other=0.0, cache_modifier=MODIFIER)
-
-
-@triton.jit
-def copied_tile(descriptor, batch, line, at, RANK: tl.constexpr, K_MAJOR: tl.constexpr):
-    if K_MAJOR:
-        outer, inner = line, at
-    else:
-        outer, inner = at, line
-    if RANK == 3:
-        tile = descriptor.load([batch, outer, inner])
-        tile = tile.reshape(tile.shape[1], tile.shape[2])
-    else:
-        tile = descriptor.load([outer, inner])
-    if not K_MAJOR:
-        tile = tile.T
-    return tile
-
-
-@triton.jit
-def copied_weights(b, weight, column, at, V: tl.constexpr):
-    """A descriptor of pairs has one more dimension, for the gate and its partner."""
-    if V.stacked == "pairs":
-        tile = b.load([weight, column // 2, 0, at])
-        tile = tile.reshape(V.block_n, tile.shape[3])
-    else:
-        tile = copied_tile(b, weight, column, at, V.b_descriptor, V.b_k_major)
-    return tile
-
-
-@triton.jit
-def _as_wide_as(tile, other):
-    if other.dtype.primitive_bitwidth > tile.dtype.primitive_bitwidth:
-        tile = tile.to(tl.float16).to(other.dtype)  # sm_89 has no direct way to bf16
-    return tile
-
-
-@triton.jit
-def _multiply(left, right, total, V: tl.constexpr):
-    if V.imprecise_products > 0:
+        left, right = a_tile, b_tile
+    if V.imprecise_products > 0 and total is not None:
         total = tl.dot(left, right.T, total, max_num_imprecise_acc=V.imprecise_products)
     else:
         total = tl.dot(left, right.T, total, input_precision=V.input_precision)
@@ -90,114 +41,94 @@ def _multiply(left, right, total, V: tl.constexpr):
 
 
 @triton.jit
-def _block_scales(scale, strides, batch, lines, live, at, k):
-    place = batch.to(tl.int64) * strides[0] + tl.cast(at // _BLOCK, tl.int64) * strides[2]
-    pointers = scale + place + lines.to(tl.int64) * strides[1]
-    return tl.load(pointers, mask=live & (at < k), other=0.0).to(tl.float32)
+def as_tile(total, V: tl.constexpr):
+    """A sum as [block_m, block_n], with each gate beside its partner."""
+    if V.swap_operands:
+        total = total.T
+    if V.stacked == "halves":
+        total = total.reshape(V.block_m, 2, V.block_n // 2).permute(0, 2, 1)
+        total = total.reshape(V.block_m, V.block_n)
+    return total
 
 
 @triton.jit
-def _scaled_step(a_tile, b_tile, total, a_scales, b_scales, V: tl.constexpr):
-    """Either of the scales may be one number."""
-    if V.swap_operands:
-        left, right, by_left, by_right = b_tile, a_tile, b_scales, a_scales
-    else:
-        left, right, by_left, by_right = a_tile, b_tile, a_scales, b_scales
-    if len(by_left.shape) == 1:
-        by_left = by_left[:, None]
-    if len(by_right.shape) == 1:
-        by_right = by_right[None, :]
-    return total + tl.dot(left, right.T) * (by_left * by_right)
+def _awaited(total, V: tl.constexpr):
+    """Any use of the sum makes Triton wait for it. ptxas then drops the move."""
+    if V.await_products:
+        total = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1
+        )
+    return total
 
 
 @triton.jit
 def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """The fp32 [block_m, block_n] sum over `steps` blocks of k."""
-    batch, weight, row, row_end, column = place
-    PACKING: tl.constexpr = 2 if V.mxfp4 else 1
-    rows = row + tl.arange(0, V.block_m)
-    columns, live = weight_columns(column, sizes[1], sizes[2], V)
-    if V.a_descriptor == 0 or V.a_blocks:
-        sources = indexed_rows(
-            extras.gather, rows, rows < row_end, sizes[4] if V.checked else None
-        )[0]
-    if V.a_descriptor == 0:
-        a_pointers = _pointers(a, strides.a, batch, sources, V.block_k)
-    if V.b_descriptor == 0:
-        b_pointers = _pointers(b, strides.b, weight, columns, V.block_k // PACKING)
-    if V.mxfp4:
-        scale_pointers = _pointers(
-            extras.b_scale, strides.b_scale, weight, columns, V.block_k // 32
-        )
-
-    # Hopper's tensor cores take 64 lines on the left but as few as 8 on the right, so a
-    # product with few rows is computed transposed.
-    LEFT: tl.constexpr = V.block_n if V.swap_operands else V.block_m
-    RIGHT: tl.constexpr = V.block_m if V.swap_operands else V.block_n
-    # One copy cannot lay two halves side by side as the tensor cores need, so each has its product.
-    APART: tl.constexpr = V.stacked == "halves" and V.b_descriptor > 0
-    total = tl.zeros((LEFT, RIGHT // 2 if APART else RIGHT), tl.float32)
-    partners = total
+    rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
+    total = zero_sum(V)
+    if V.a_blocks or V.b_blocks:
+        scales = block_scales(extras, rows, columns, strides, place, first_step * V.block_k, k, V)
     for step in range(steps):
         at = (first_step + step) * V.block_k
-        if V.a_descriptor == 0:
-            a_tile = _load(a_pointers, strides.a[2], rows < row_end, at, k, V.even_k, "")
-        else:
-            a_tile = copied_tile(a, batch, row, at, V.a_descriptor, V.a_k_major)
-        b_at = (first_step + step) * (V.block_k // PACKING)
-        if V.b_descriptor == 0:
-            b_tile = _load(
-                b_pointers,
-                strides.b[2],
-                live,
-                b_at,
-                k // PACKING,
-                V.even_k,
-                tl.constexpr(V.weight_cache_modifier),
+        a_tile = load_rows(a, rows, strides, place, at, k, V)
+        if V.mxfp4:
+            b_at = (first_step + step) * (V.block_k // 2)
+            b_tile = load_columns(b, columns, strides, place, b_at, k // 2, V)
+            GROUPS: tl.constexpr = V.block_k // 32
+            pointers = line_pointers(extras.b_scale, strides.b_scale, place[1], columns[0], GROUPS)
+            scale_at = (first_step + step) * GROUPS
+            exponents = load_lines(
+                pointers, strides.b_scale[2], columns[1], scale_at, k // 32, V.even_k, ""
             )
+            total = add_mxfp4_product(a_tile, b_tile, exponents, total, V.swap_operands)
+        elif V.a_blocks or V.b_blocks:
+            b_tile = load_columns(b, columns, strides, place, at, k, V)
+            factor = scales[0] * scales[1]
+            # A step ahead, since Triton pipelines only what the tensor cores read.
+            scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
+            total += multiply(a_tile, b_tile, None, V) * factor
         else:
-            b_tile = copied_weights(b, weight, column // 2 if APART else column, b_at, V)
-        if APART:
-            other_half = copied_weights(b, weight, column // 2 + sizes[2], b_at, V)
-            partners = _multiply(a_tile, _as_wide_as(other_half, a_tile), partners, V)
-        if V.a_blocks or V.b_blocks:
-            a_scales, b_scales = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
-            if V.a_blocks:
-                a_scales = _block_scales(
-                    extras.a_scale, strides.a_scale, batch, sources, rows < row_end, at, k
-                )
-            if V.b_blocks and V.stacked == "" and V.block_n <= _BLOCK:
-                b_scales = _block_scales(
-                    extras.b_scale, strides.b_scale, weight, column // _BLOCK, True, at, k
-                )
-            elif V.b_blocks:
-                b_scales = _block_scales(
-                    extras.b_scale, strides.b_scale, weight, columns // _BLOCK, live, at, k
-                )
-            total = _scaled_step(a_tile, _as_wide_as(b_tile, a_tile), total, a_scales, b_scales, V)
-        elif V.mxfp4:
-            scale_at = (first_step + step) * (V.block_k // 32)
-            scales = _load(
-                scale_pointers, strides.b_scale[2], live, scale_at, k // 32, V.even_k, ""
-            )
-            FORMAT: tl.constexpr = "bf16" if a_tile.dtype == tl.bfloat16 else "fp16"
-            total = tl.dot_scaled(a_tile, None, FORMAT, b_tile.T, scales, "e2m1", total, True)
+            total = multiply(a_tile, load_columns(b, columns, strides, place, at, k, V), total, V)
+        total = _awaited(total, V)
+    return as_tile(total, V)
+
+
+@triton.jit
+def product_of_halves(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
+    """One copy cannot lay gates beside their partners as the tensor cores need: each has a sum."""
+    rows, to_gates = rows_of(extras, place, sizes, V), moved(place, 0, -(place[4] // 2))
+    gates = tl.zeros((V.block_m, V.block_n // 2), tl.float32)
+    partners = gates
+    for step in range(steps):
+        at = (first_step + step) * V.block_k
+        a_tile = load_rows(a, rows, strides, place, at, k, V)
+        first = load_columns(b, None, strides, to_gates, at, k, V)
+        second = load_columns(b, None, strides, moved(to_gates, 0, sizes[2]), at, k, V)
+        partners = multiply(a_tile, second, partners, V)
+        gates = _awaited(multiply(a_tile, first, gates, V), V)
+    return tl.join(gates, partners).reshape(V.block_m, V.block_n)
+
+
+@triton.jit
+def product_in_parts(
+    a, b, rest, extras, strides, places, sizes, k, first_step, steps, MAIN: tl.constexpr,
+    REST: tl.constexpr,
+):  # fmt: skip
+    """The sums of a tile that is no power of two high or wide. Its two parts share an operand.
+
+    `rest` is the other operand, as the smaller part loads it.
+    """
+    rows, columns = rows_of(extras, places[0], sizes, MAIN), columns_of(places[0], sizes, MAIN)
+    more = rows_of(extras, places[1], sizes, REST), columns_of(places[1], sizes, REST)
+    total, remainder = zero_sum(MAIN), zero_sum(REST)
+    for step in range(steps):
+        at = (first_step + step) * MAIN.block_k
+        a_tile = load_rows(a, rows, strides, places[0], at, k, MAIN)
+        b_tile = load_columns(b, columns, strides, places[0], at, k, MAIN)
+        if REST.block_m < MAIN.block_m:
+            other = load_rows(rest, more[0], strides, places[1], at, k, REST), b_tile
         else:
-            b_tile = _as_wide_as(b_tile, a_tile)
-            if V.swap_operands:
-                total = _multiply(b_tile, a_tile, total, V)
-            else:
-                total = _multiply(a_tile, b_tile, total, V)
-        if V.await_products:
-            # Any use of the sum makes Triton wait for it. ptxas then drops the move.
-            total = tl.inline_asm_elementwise(
-                "mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1
-            )
-    if V.swap_operands:
-        total = total.T
-    if APART:
-        total = tl.join(total, partners).reshape(V.block_m, V.block_n)
-    elif V.stacked == "halves":
-        total = total.reshape(V.block_m, 2, V.block_n // 2).permute(0, 2, 1)
-        total = total.reshape(V.block_m, V.block_n)
-    return total
+            other = a_tile, load_columns(rest, more[1], strides, places[1], at, k, REST)
+        total = multiply(a_tile, b_tile, total, MAIN)
+        remainder = multiply(other[0], other[1], remainder, REST)
+    return as_tile(total, MAIN), as_tile(remainder, REST)

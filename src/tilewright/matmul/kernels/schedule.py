@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from tilewright.matmul.planner.resources import LEAST_SHARE
+
+_LEAST_SHARE = tl.constexpr(LEAST_SHARE)
+
 
 @triton.jit
 def first_tile(XCDS: tl.constexpr):
@@ -55,3 +59,17 @@ def find_expert(row_tile, sizes, tiles, tile_ends, BLOCK_M: tl.constexpr):
         _add_fours,
     )
     return expert, start + (row_tile - tiles_before) * BLOCK_M, end
+
+
+@triton.jit
+def stream_shares(tiles, programs, row_tiles, group_m, steps):
+    """Stream-k: how the tiles that would make a ragged last wave are shared along k.
+
+    They are taken in strips of adjacent rows. A team of programs takes a strip's tiles side by
+    side, so that it reads their weights from memory once. Each team has an equal run of the strips'
+    steps. Gives the tiles before the strips, the size of a team, the strips, and a team's steps.
+    """
+    whole = tiles // programs * programs
+    team = tl.minimum(tl.minimum(row_tiles, group_m), programs)
+    strips = tl.cdiv(tiles - whole, team)
+    return whole, team, strips, tl.maximum(tl.cdiv(strips * steps, programs // team), _LEAST_SHARE)

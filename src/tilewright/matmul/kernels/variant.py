@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import triton
+
 
 class Variant(NamedTuple):
     """What is fixed when the kernel is compiled. Nothing here varies with m but the plan."""
@@ -9,7 +11,11 @@ class Variant(NamedTuple):
     block_m: int
     block_n: int
     block_k: int
+    rest_m: int  # the smaller part of a tile that is no power of two high; otherwise 0
+    rest_n: int
+    short_m: int  # if not 0, a tile with no more rows than this computes only so many
     persistent: bool
+    stream_k: bool
     swap_operands: bool
     epilogue_subtile: int
     xcd_swizzle: int
@@ -21,7 +27,7 @@ class Variant(NamedTuple):
     a_k_major: bool
     b_k_major: bool
     even_k: bool  # no step runs past k
-    partial: bool  # `finish_kernel` applies the activation and what follows it
+    partial: str  # "split" or "streamed", if a second kernel adds sums up and finishes them
     activation: str
     # How a tile takes stacked weights: as "pairs" of columns, or as two "halves" where columns are
     # contiguous. Its sum is interleaved either way. "" for any other weights.
@@ -38,6 +44,27 @@ class Variant(NamedTuple):
     b_blocks: bool
     stage: str = ""  # "forward" or "backward", if `out` is a `Trained`: see training.py
     stacked_gradient: bool = False  # whether the layer's gates come first
+
+
+@triton.constexpr_function
+def _plain(variant: Any) -> Variant:
+    """Within a kernel it may be one of Triton's tuples, of its constants."""
+    return Variant(*[getattr(field, "value", field) for field in variant])
+
+
+@triton.constexpr_function
+def resized(variant: Any, block_m: int, block_n: int) -> Variant:
+    """For a part of a tile, which is written in pieces no wider than the whole tile's."""
+    whole = _plain(variant)
+    pieces = max(1, block_n * whole.epilogue_subtile // (whole.block_n - whole.rest_n))
+    return whole._replace(
+        block_m=block_m, block_n=block_n, rest_m=0, rest_n=0, epilogue_subtile=pieces
+    )
+
+
+@triton.constexpr_function
+def streamed(variant: Any) -> Variant:
+    return _plain(variant)._replace(partial="streamed")
 
 
 class Trained(NamedTuple):

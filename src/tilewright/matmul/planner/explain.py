@@ -60,8 +60,10 @@ def label(plan: Plan) -> str:
     ]
     if plan.split_k > 1:
         parts.append(f"split {plan.split_k}")
+    if plan.swap_operands:
+        parts.append("swapped")
     if plan.persistent:
-        parts.append("persistent")
+        parts.append("stream-k" if plan.stream_k else "persistent")
     return ", ".join(parts)
 
 

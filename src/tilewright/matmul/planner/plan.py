@@ -8,6 +8,8 @@ from tilewright.support.errors import UsageError
 from tilewright.support.formats import require_version
 
 JSON_VERSION = 1
+_LINES = (16, 32, 64, 96, 128, 160, 192, 256, 320)  # each is a power of two, or the sum of two
+_OPTIONAL_KEYS = {"stream_k": False}
 
 
 def _one_of(*values: object, default: Any = MISSING) -> Any:
@@ -26,13 +28,14 @@ def _field(values: Sequence[Any], description: str, default: Any) -> Any:
 class Plan:
     """Every decision that the kernels leave open. docs/matmul.md describes the fields."""
 
-    block_m: int = _one_of(16, 32, 64, 128, 256)
-    block_n: int = _one_of(16, 32, 64, 128, 256)
+    block_m: int = _one_of(*_LINES)
+    block_n: int = _one_of(*_LINES)
     block_k: int = _one_of(16, 32, 64, 128, 256, 512)
     num_warps: int = _one_of(1, 2, 4, 8, 16, default=4)
     num_stages: int = _between(1, 16, default=3)
     group_m: int = _between(1, 1024, default=8)
     split_k: int = _between(1, 256, default=1)
+    stream_k: bool = _one_of(False, True, default=False)
     persistent: bool = _one_of(False, True, default=False)
     tma: bool = _one_of(False, True, default=False)
     swap_operands: bool = _one_of(False, True, default=False)
@@ -54,7 +57,7 @@ class Plan:
     def from_json(cls, data: Mapping[str, Any]) -> "Plan":
         """The plan in what `tilewright plan --json` wrote."""
         require_version(data, JSON_VERSION, "the plan", "run `tilewright plan --json` again")
-        return cls(**{name: data.get(name) for name in _DOMAINS})  # type: ignore[arg-type]
+        return cls(**{name: data.get(name, _OPTIONAL_KEYS.get(name)) for name in _DOMAINS})
 
 
 _DOMAINS = {each.name: each.metadata["domain"] for each in fields(Plan)}

@@ -39,7 +39,7 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
         "block_k": block_k,
         "num_warps": tile.num_warps,
         "num_stages": min(tile.num_stages, max(3, ceil_div(problem.k, block_k) + 1)),
-        "persistent": tile.persistent or constraints.get("idle_sms", 0) > 0,
+        "persistent": tile.persistent or any(map(constraints.get, ("idle_sms", "stream_k"))),
         "tma": resources.has_tma(gpu) and problem.aligned and problem.weight_dtype != "mxfp4",
         "fused_scatter": problem.scatter and constraints.get("split_k", 1) == 1,
     }
@@ -62,7 +62,7 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
     # Only the left operand can be widened in registers, and not through shared memory.
     widened = problem.weight_dtype != problem.dtype and fields["block_n"] >= 64
     fields.setdefault("swap_operands", swappable and (few_rows or widened))
-    if fields["persistent"] and not problem.experts:
+    if fields["persistent"] and not (problem.experts or fields.get("stream_k")):
         fields.setdefault("idle_sms", _spare_sms(problem, gpu, fields))
     return Plan(**fields)
 

@@ -41,18 +41,44 @@ def _contradictions(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objectio
         yield Objection(("idle_sms", "persistent"), "only a persistent kernel chooses its SMs")
     if plan.weight_cache_modifier and plan.tma:
         yield Objection(("weight_cache_modifier", "tma"), "TMA takes no cache modifier")
+    if resources.smaller_part(plan.block_m) and resources.smaller_part(plan.block_n):
+        yield Objection(("block_m", "block_n"), "one of a tile's sides must be a power of two")
+    is_plain = problem.dtype == problem.weight_dtype and problem.dtype != "fp8"
+    if resources.has_two_parts(plan) and not is_plain:
+        yield Objection(("block_m", "block_n"), "quantised tiles must be powers of two")
+    if plan.stream_k:
+        yield from _against_streaming(problem, plan, gpu)
     if plan.block_n // plan.epilogue_subtile < 16:
         yield Objection(("block_n", "epilogue_subtile"), "a piece needs at least 16 columns")
     if plan.block_k < (least := resources.least_block_k(problem, gpu)):
         yield Objection(("block_k",), f"{problem.weight_dtype} is multiplied {least} deep")
-    if problem.scales == "block" and plan.block_k > SCALE_BLOCK:
+    depth = plan.block_k >> (resources.halving(problem, plan, gpu) == "depth")
+    if problem.scales == "block" and depth > SCALE_BLOCK:
         yield Objection(("block_k",), f"the scales change after {SCALE_BLOCK} of k")
-    if plan.swap_operands and problem.weight_dtype == "mxfp4":
-        yield Objection(("swap_operands",), "Triton orders the operands of mxfp4 by itself")
+    is_decoded = gpu.arch == "sm_90" and problem.dtype == "bf16" and plan.block_k >= 128
+    if plan.swap_operands and problem.weight_dtype == "mxfp4" and not is_decoded:
+        yield Objection(
+            ("swap_operands", "block_k"), "mxfp4 is swapped only on Hopper, under bf16, 128 deep"
+        )
     if plan.matrix_instr_nonkdim > min(plan.block_m, plan.block_n):
         yield Objection(
             ("matrix_instr_nonkdim", "block_m", "block_n"), "the instruction is wider than the tile"
         )
+
+
+def _against_streaming(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
+    if problem.experts:
+        yield Objection(("stream_k",), "the tiles of experts are not streamed")
+    if not plan.persistent:
+        yield Objection(("stream_k", "persistent"), "only a persistent kernel shares its tiles")
+    if resources.needs_finish(problem, plan):
+        yield Objection(("stream_k", "split_k", "fused_scatter"), "sums are added up only once")
+    if resources.has_two_parts(plan) or plan.block_n < 64:
+        yield Objection(
+            ("stream_k", "block_m", "block_n"), "a streamed tile is a power of two, from 64 wide"
+        )
+    if 2 * gpu.sm_count * (resources.step_count(problem, plan) + 1) >= 2**31:
+        yield Objection(("stream_k",), "k has too many steps to share out")
 
 
 def _missing_features(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
@@ -72,8 +98,8 @@ def _invariance(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objection]:
     """Tiles may vary with m as long as they add the same products in the same order."""
     if not problem.batch_invariant:
         return
-    if plan.split_k > 1:
-        yield Objection(("split_k",), "batch-invariant mode adds along k in one order")
+    if plan.split_k > 1 or plan.stream_k:
+        yield Objection(("split_k", "stream_k"), "batch-invariant mode adds along k in one order")
     if resources.has_warpgroup_mma(problem, gpu) and not resources.uses_warpgroup_mma(
         problem, plan, gpu
     ):

@@ -5,11 +5,18 @@ from typing import Any
 
 from tilewright.hardware import KIB, Gpu
 from tilewright.matmul.planner.plan import Plan
-from tilewright.matmul.planner.problem import ELEMENT_BYTES, MXFP4_GROUP, Problem, ceil_div
+from tilewright.matmul.planner.problem import (
+    ELEMENT_BYTES,
+    MXFP4_GROUP,
+    SCALE_BLOCK,
+    Problem,
+    ceil_div,
+)
 
 _BOOKKEEPING_BYTES = 2 * KIB  # barriers, and the scratch of reductions
 _ADDRESS_REGISTERS = 40
 WARPGROUP_LINES = 64
+LEAST_SHARE = 4  # of steps, under stream-k: fewer would not repay writing their sum
 
 
 def has_tma(gpu: Gpu) -> bool:
@@ -31,10 +38,32 @@ def has_warpgroup_mma(problem: Problem, gpu: Gpu) -> bool:
 
 
 def sides(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """The lines of the instruction's left and right operands. Triton swaps mxfp4 by itself."""
+    """The lines of the instruction's left and right operands. For mxfp4, Triton always swaps."""
     if plan.swap_operands or problem.weight_dtype == "mxfp4":
         return plan.block_n, plan.block_m
     return plan.block_m, plan.block_n
+
+
+def smaller_part(lines: int) -> int:
+    """Triton's tiles are powers of two, so any other is made of two. 0 if it is one."""
+    return lines - (1 << lines.bit_length() - 1)
+
+
+def has_two_parts(plan: Plan) -> bool:
+    return smaller_part(plan.block_m) + smaller_part(plan.block_n) > 0
+
+
+def short_rows(problem: Problem, plan: Plan, gpu: Gpu) -> int:
+    """How many rows an expert's last tile computes if it has no more, or 0 for always all.
+
+    A loop over tiles is pipelined as one, so it cannot choose. Programs that share an SM gain
+    little, since the weights of a narrow tile take as long to come as its product.
+    """
+    is_plain = problem.dtype == problem.weight_dtype and problem.dtype in ("fp16", "bf16")
+    is_large = plan.block_m >= 128 and plan.block_n == 256 and not plan.swap_operands
+    if problem.experts and is_plain and is_large and gpu.arch == "sm_90" and not plan.persistent:
+        return smaller_part(plan.block_m) or plan.block_m // 2
+    return 0
 
 
 def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
@@ -69,13 +98,15 @@ def imprecise_products(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     if not promotes_sums(problem, gpu):
         return 0
     limit = 1 << problem.max_num_imprecise_acc.bit_length() - 1
+    if problem.scales == "block":
+        return min(SCALE_BLOCK, plan.block_k)
     return min(limit, 128 if problem.batch_invariant else plan.block_k)
 
 
 def halving(problem: Problem, plan: Plan, gpu: Gpu) -> str:
     """Whether a promoted product is made in halves of its "rows" or "depth", if TMA loads `a`."""
     products, (left, right) = imprecise_products(problem, plan, gpu), sides(problem, plan)
-    is_boxed = plan.tma and problem.k_major and not problem.gather and problem.scales != "block"
+    is_boxed = plan.tma and problem.k_major and not problem.gather
     if not (products and is_boxed and uses_warpgroup_mma(problem, plan, gpu)):
         return ""
     at_once = plan.num_warps // 4 * WARPGROUP_LINES
@@ -124,7 +155,7 @@ def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     """An estimate for each thread: the accumulators, and the pointers of what TMA does not load."""
     threads = plan.num_warps * gpu.warp_size
     values = plan.block_m * plan.block_n
-    if problem.scales == "block":
+    if problem.scales == "block" and not halving(problem, plan, gpu):
         values *= 2
     elif promotes_sums(problem, gpu):  # a short accumulator for one instruction of each warpgroup
         left, right = sides(problem, plan)
@@ -161,4 +192,6 @@ def program_count(
     busy = least(problem.experts, m)
     row_tiles = busy + (m - busy) // plan.block_m if problem.experts else ceil_div(m, plan.block_m)
     tiles = batch * row_tiles * ceil_div(n, plan.block_n) * plan.split_k
+    if plan.stream_k:
+        return gpu.sm_count - plan.idle_sms
     return least(tiles, gpu.sm_count - plan.idle_sms) if plan.persistent else tiles
