@@ -45,10 +45,11 @@ def top_k_launcher(
 ) -> Launcher:
     tokens, experts = shape[0], int(shape[1])
     lanes = next_power_of_2(experts)
-    block = max(1, min(16, 512 // lanes))
+    # One warp has a token, since a reduction across warps costs two barriers for each choice.
+    block, warps = max(1, 128 // lanes), max(1, min(8, lanes // 1024))
     tile = block, lanes, next_power_of_2(rule.top_k), next_power_of_2(rule.groups)
     fixed = tokens, experts, *strides, rule, *tile, overlaps_launches(gpu)
-    return Launcher(top_k_kernel, gpu, ceil_div(tokens, block), fixed)
+    return Launcher(top_k_kernel, gpu, ceil_div(tokens, block), fixed, num_warps=warps)
 
 
 def sort_launcher(

@@ -89,18 +89,22 @@ def top_k_kernel(
     keys = _keys(merits, live)
     if R.top_groups < R.groups:
         keys = _in_best_groups(keys, experts, R, bias is not None, GROUP_LANES)
-    best = tl.zeros((BLOCK_TOKENS, CHOICE_LANES), tl.int64)
+    best = tl.zeros((BLOCK_TOKENS, CHOICE_LANES), tl.int32)
+    chosen_ids = best
+    # A warp reduces 32 bits in one instruction, so two such are quicker than one of a whole key.
+    orders = (keys >> 32).to(tl.int32)
     for choice in range(R.top_k):
-        key = tl.max(keys, 1, keep_dims=True)
-        best = tl.where(choices == choice, key, best)
-        keys = tl.where(keys == key, _TAKEN, keys)
+        order = tl.max(orders, 1, keep_dims=True)
+        lane = tl.min(tl.where(orders == order, lanes, EXPERT_LANES), 1, keep_dims=True)
+        best = tl.where(choices == choice, order, best)
+        chosen_ids = tl.where(choices == choice, lane, chosen_ids)
+        orders = tl.where(lanes == lane, _TAKEN >> 32, orders)
 
     mask = (rows < tokens) & (choices < R.top_k)
-    chosen_ids = EXPERT_LANES - (best & 0xFFFFFF)
     if bias is None:
-        chosen = _value(best)
+        chosen = _ordered(best).to(tl.float32, bitcast=True)
     else:
-        pointers = logits + rows * token_stride + chosen_ids * expert_stride
+        pointers = logits + rows * token_stride + chosen_ids.to(tl.int64) * expert_stride
         chosen = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     chosen = tl.where(choices < R.top_k, chosen, -float("inf"))
     if R.sigmoid:
@@ -112,5 +116,5 @@ def top_k_kernel(
         shares /= tl.sum(shares, 1, keep_dims=True)
     else:
         shares = tl.exp(chosen - peak) / total
-    tl.store(ids + rows * R.top_k + choices, chosen_ids.to(tl.int32), mask=mask)
+    tl.store(ids + rows * R.top_k + choices, chosen_ids, mask=mask)
     tl.store(weights + rows * R.top_k + choices, shares * R.scale, mask=mask)
