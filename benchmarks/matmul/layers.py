@@ -81,6 +81,8 @@ def calls_of(layer: Layer, *, alike: bool = False) -> dict:
 
         calls["ours"] = partial(ours, halves, down, swiglu_layout="stacked")
         calls["vllm"] = vllm_peer.prepared_layer(x, halves.mT, down.mT, logits, top_k)
+    if top_k & top_k - 1:  # triton_kernels routes only to a power of two of experts
+        return calls
     return {**calls, "triton_kernels": theirs, "unsplit": partial(theirs, split_k=1)}
 
 
@@ -116,7 +118,11 @@ def compare(name: str, layers: list[Layer], *target: float) -> bool:
         torch.cuda.empty_cache()
         ours = us.pop("ours")
         ratios.append(min(us.values()) / ours)
-        theirs = min(us["triton_kernels"], us["unsplit"]), us.get("grouped_mm"), us.get("vllm")
+        theirs = (
+            min(us.get("triton_kernels", 0), us.get("unsplit", 0)),
+            us.get("grouped_mm"),
+            us.get("vllm"),
+        )
         print(
             "{:6} {:5} {:7} {:5} {:6} |".format(*layer),
             f"{ours:8.1f} {weight_bytes(layer) / ours / 1e6:5.2f} |",

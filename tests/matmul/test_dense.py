@@ -51,7 +51,7 @@ def test_any_layout_of_either_operand(layout):
         {"persistent": True, "idle_sms": 101, "epilogue_subtile": 2, "group_m": 3},
         {"epilogue_subtile": 4, "swap_operands": True},
         {"stream_k": True, "idle_sms": 119},  # three waves, and 11 tiles in strips of 5
-        {"block_n": 160, "block_m": 128, "epilogue_subtile": 2},
+        {"block_m": 192, "epilogue_subtile": 2},
         {"block_m": 96, "swap_operands": True, "split_k": 2},
     ],
     ids=str,

@@ -118,7 +118,7 @@ def test_gates_apart_give_the_result_and_the_gradients_of_stacked_ones(activatio
     shapes = (7, HIDDEN), (5, HIDDEN, INNER), (5, HIDDEN, INNER), (5, INNER, HIDDEN), (5, INNER)
     inputs = [(randn(*shape, dtype=torch.float32) / 2).requires_grad_() for shape in shapes]
     x, gate, up, down, bias = inputs
-    ids, weights = torch.randint(-1, 5, (7, 2), device="cuda"), randn(7, 2)
+    ids, weights = torch.randint(-1, 5, (7, 2), device="cuda"), randn(7, 2).float()
     options = {"expert_ids": ids, "expert_weights": weights, "activation": activation}
     result = tw.moe(x, up, down, gate=gate, gate_bias=bias, **options)
     stacked, biases = torch.cat([gate, up], -1), torch.cat([bias, 0 * bias], -1)

@@ -13,14 +13,27 @@ pytestmark = [pytest.mark.any_triton, pytest.mark.usefixtures("cuda")]
 
 def test_streamed_tiles_of_any_shape_on_any_number_of_programs():
     draw = random.Random(0).randint
-    plan = {"stream_k": True, "block_m": 16, "block_n": 64, "block_k": 16}
+    plan = {"stream_k": True, "block_m": 128, "block_n": 64, "block_k": 16}
     for _ in range(25):
-        batch, m, n, k = draw(2, 3), draw(1, 150), 16 * draw(1, 20), 16 * draw(1, 30)
+        batch, m, n, k = draw(2, 3), draw(1, 700), 16 * draw(1, 20), 16 * draw(1, 30)
         a, b, bias = randn(batch, m, k), randn(batch, n, k).mT, randn(n)
         fixed = plan | {"idle_sms": draw(0, 131), "group_m": draw(1, 9)}
         result = tw.matmul(a, b, bias=bias, plan=fixed)
         assert_close(result, a.double() @ b.double() + bias)
         assert torch.equal(result, tw.matmul(a, b, bias=bias, plan=fixed))
+
+
+@pytest.mark.parametrize("contiguous", ["k", "m and n"])
+def test_a_tile_that_overhangs_writes_only_what_is_its_own(contiguous):
+    draw = random.Random(1).randint
+    plan = {"block_m": 128, "block_n": 64, "block_k": 32, "split_k": 1}
+    for _ in range(12):
+        m, n = draw(2, 400), 2 * draw(1, 199)
+        a, b = randn(2, 400, 64) if contiguous == "k" else randn(2, 64, 400).mT
+        a, b, bias = a[:m], b[:n].T, randn(n)
+        gated = {"activation": "swiglu", "swiglu_layout": "interleaved"}
+        result = tw.matmul(a, b, bias=bias, plan=plan, **gated)
+        assert_close(result, activate(a.double() @ b.double() + bias, "swiglu"))
 
 
 def test_streamed_rows_are_gathered_and_scattered():
@@ -33,8 +46,8 @@ def test_streamed_rows_are_gathered_and_scattered():
 
 @pytest.mark.parametrize("contiguous", ["k", "n"])
 def test_a_tile_of_two_parts_reads_stacked_weights(contiguous):
-    a, b = randn(70, 80), randn(416, 80).T if contiguous == "k" else randn(80, 416)
-    plan = {"block_m": 64, "block_n": 96, "block_k": 32}
+    a, b = randn(200, 80), randn(400, 80).T if contiguous == "k" else randn(80, 400)
+    plan = {"block_m": 192, "block_n": 64, "block_k": 32}
     result = tw.matmul(a, b, activation="swiglu", swiglu_layout="stacked", plan=plan)
     assert_close(result, activate(a.double() @ b.double(), "swiglu", "stacked"))
 

@@ -21,9 +21,9 @@ from tilewright.matmul.operands import Operands, is_one, may_exceed
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES, SCALE_BLOCK, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
+    decodes_mxfp4,
     halving,
     has_tf32,
-    has_two_parts,
     imprecise_products,
     needs_finish,
     program_count,
@@ -152,7 +152,6 @@ def _variant(
         block_n=plan.block_n,
         block_k=plan.block_k,
         rest_m=smaller_part(plan.block_m),
-        rest_n=smaller_part(plan.block_n),
         short_m=short_rows(problem, plan, gpu),
         persistent=plan.persistent,
         stream_k=plan.stream_k,
@@ -172,6 +171,8 @@ def _variant(
         stacked=stacking(operands),
         checked=operands.checked_rows is not None,
         mxfp4=mxfp4,
+        own_decoding=decodes_mxfp4(problem, plan, gpu),
+        stages=plan.num_stages if problem.scales == "block" and not halved else 0,
         input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
         imprecise_products=imprecise_products(problem, plan, gpu),
         halved=halved,
@@ -187,7 +188,7 @@ def _prefetch_depth(problem: Problem, plan: Plan) -> int:
     """It pays only for few rows. An expert's weights are not known until the routing is."""
     if problem.experts or plan.block_m > 64 or not plan.tma or problem.weight_dtype == "mxfp4":
         return 0
-    if has_two_parts(plan):
+    if plan.stream_k:  # its first weights are not those of a whole tile
         return 0
     return int(_PREFETCH_BYTES / plan.block_n / ELEMENT_BYTES[problem.weight_dtype])
 
@@ -204,10 +205,9 @@ def _overwrites_operands(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
 def _for_multiply(windows: Sequence[Window], variant: Variant, tensors: Any) -> tuple[Any, ...]:
     """`tensors` are `a`, `b`, the result, the streamed sums and the extras."""
     a, b, out, partials = tensors[:4]
-    rest = windows[3] and through(windows[3], b if variant.rest_n else a)
-    rests = rest, windows[4] and through(windows[4], out)
     weights = b if variant.prefetch_depth else None
-    return *map(through, windows[:3], tensors), *rests, weights, partials, Extras(*tensors[4:])
+    rest = windows[3] and through(windows[3], a)
+    return *map(through, windows, (a, b, out)), rest, weights, partials, Extras(*tensors[4:])
 
 
 def _for_training(windows: Sequence[Window], variant: Variant, tensors: Any) -> tuple[Any, ...]:

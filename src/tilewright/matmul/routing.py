@@ -24,7 +24,7 @@ from tilewright.matmul.launcher import (
 )
 from tilewright.matmul.planner.problem import ceil_div
 
-_FEW_SLOTS, _MANY_SLOTS = 256, 4096
+_FEW_SLOTS, _SOME_SLOTS, _MANY_SLOTS = 256, 1024, 4096
 _MOST_SCANNED, _MOST_BINS, _SORTED_AT_ONCE = 12_288, 2048, 1024
 _COMBINE_BLOCK = 1024
 
@@ -63,6 +63,8 @@ def sort_launcher(
     # Arithmetic on this, unlike a test, lets an export keep both.
     few = tokens * top_k <= _FEW_SLOTS
     block, warps = _MANY_SLOTS - few * (_MANY_SLOTS - _FEW_SLOTS), 16 - few * 14
+    if type(count) is int and _FEW_SLOTS < count <= _SOME_SLOTS:
+        block, warps = _SOME_SLOTS, 8
     fixed = tokens * top_k, experts, valid_ids, top_k, block, overlaps_launches(gpu)
     options = KEEP_ASSERTIONS if valid_ids else {}
     return Launcher(sort_kernel, gpu, experts + 1, fixed, num_warps=warps, **options)

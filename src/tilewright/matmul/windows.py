@@ -35,51 +35,44 @@ def copies_weights(operands: Operands, plan: Plan) -> bool:
     return plan.tma and (not operands.stacked or (is_right_operand and plan.block_n > 16))
 
 
+def copies_rows(operands: Operands, plan: Plan) -> bool:
+    """A low tile is often higher than all of `a`, and TMA is slow to fill it with zeros."""
+    is_low = plan.block_m < 128 and operands.problem.dtype != "fp8"
+    return plan.tma and operands.a_copyable and not is_low
+
+
+def stores_tiles(operands: Operands, plan: Plan) -> bool:
+    """Only a loop over tiles earns back a descriptor, and only if no tile is moved `inside`."""
+    problem, (m, n, *_) = operands.problem, operands.sizes
+    is_boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
+    is_even = type(m) is type(n) is int and m % plan.block_m == n % plan.block_n == 0
+    is_loop = plan.persistent and not (plan.stream_k or has_two_parts(plan))
+    return is_boxed and is_even and is_loop and operands.out_copyable
+
+
 def windows_for(operands: Operands, plan: Plan, gpu: Gpu, halved: str) -> tuple[Window, ...]:
-    """Those of `a`, `b` and the result, then the operand's and the result's of a smaller part."""
-    rest_m, rest_n = smaller_part(plan.block_m), smaller_part(plan.block_n)
-    rows, columns = plan.block_m - rest_m, plan.block_n - rest_n
-    piece = columns // plan.epilogue_subtile
-    whole = _boxes(operands, plan, halved, rows, columns, piece)
-    if few := rest_m or short_rows(operands.problem, plan, gpu):
-        return *whole, *_boxes(operands, plan, halved, few, columns, piece)[::2]
-    if rest_n:
-        return *whole, *_boxes(operands, plan, halved, rows, rest_n, min(piece, rest_n))[1:]
-    return *whole, None, None
-
-
-def _boxes(
-    operands: Operands, plan: Plan, halved: str, rows: int, columns: int, piece: int
-) -> tuple[Window, Window, Window]:
-    """TMA moves the weights, and each other matrix whose tiles are aligned boxes."""
+    """Those of `a`, `b`, the result, and `a` for a tile's smaller part."""
     problem, strides = operands.problem, operands.strides
+    a = b = out = rest = None
     if not plan.tma:
-        return None, None, None
+        return a, b, out, rest
     m, n, k, out_n, batch = operands.sizes
     batches, depth = problem.experts or batch, plan.block_k >> (halved == "depth")
-    a = b = out = None
-    if operands.a_copyable:
+    if copies_rows(operands, plan):
+        rows = plan.block_m - smaller_part(plan.block_m)
         a = _window((batches, m, k), strides.a, rows >> (halved == "rows"), depth)
-    packing = 2 if problem.weight_dtype == "mxfp4" else 1
-    b_shape = batches, n, k // packing
+        if few := smaller_part(plan.block_m) or short_rows(problem, plan, gpu):
+            rest = _window((batches, m, k), strides.a, few, depth)
     if copies_weights(operands, plan):
+        packing = 2 if problem.weight_dtype == "mxfp4" else 1
         window = _window_of_pairs if stacking(operands) == "pairs" else _window
-        b = window(
-            b_shape, strides.b, columns >> (stacking(operands) == "halves"), depth // packing
-        )
-    piece >>= problem.is_gated
-    boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
-    # A descriptor costs the host microseconds, which only a large or a repeated store earns back.
-    worthwhile = plan.persistent or plan.block_m >= 128
-    if (
-        boxed
-        and worthwhile
-        and operands.out_copyable
-        and piece * ELEMENT_BYTES[problem.out_dtype] >= 16
-    ):
+        columns = plan.block_n >> (stacking(operands) == "halves")
+        b = window((batches, n, k // packing), strides.b, columns, depth // packing)
+    piece = plan.block_n // plan.epilogue_subtile >> problem.is_gated
+    if stores_tiles(operands, plan) and piece * ELEMENT_BYTES[problem.out_dtype] >= 16:
         out_strides = m * out_n if may_exceed(batches, 1) else 0, out_n, 1
-        out = _window((batches, m, out_n), out_strides, rows, piece)
-    return a, b, out
+        out = _window((batches, m, out_n), out_strides, plan.block_m, piece)
+    return a, b, out, rest
 
 
 def _window(shape: tuple[int, ...], strides: tuple[int, ...], lines: int, depth: int) -> Window:

@@ -31,11 +31,11 @@ def _vector(base, strides, batch, lines, live):
 
 
 @triton.jit
-def _write_piece(tile, column, out, extras, strides, place, sizes, split, V: tl.constexpr):
+def _write_piece(tile, column, out, extras, strides, place, own, sizes, split, V: tl.constexpr):
     batch, weight, row, row_end, _ = place
     m, n, out_n, split_k, a_rows = sizes
     rows = row + tl.arange(0, V.block_m)
-    live = rows < row_end
+    live = (rows >= own[2]) & (rows < row_end)
     columns = column + tl.arange(0, tile.shape[1])
     in_b = stacked_columns(columns, out_n) if V.stacked != "" else columns
     if extras.a_scale is not None and not V.a_blocks:
@@ -48,23 +48,25 @@ def _write_piece(tile, column, out, extras, strides, place, sizes, split, V: tl.
         tile += _vector(extras.bias, strides.bias, weight, in_b, wanted)[None, :]
 
     if V.partial == "streamed":
-        store_rows(out, tile, rows - row, live, column - place[4], V.block_n)
+        store_rows(out, tile, rows - own[2], live, column - own[4], V.block_n)
     elif V.partial == "split":
         slots = (batch.to(tl.int64) * m + rows) * split_k + split
-        store_rows(out, tile, slots, live, column, n)
+        store_rows(out, tile, slots, live, column, n, own[4])
     elif V.stage == "backward":
         through_activation(tile, out, rows, live, column, m, n, V)
     else:
         ACTIVATION: tl.constexpr = V.activation
+        first_column = own[4]
         if is_gated(ACTIVATION):
             column = halved_column(column, tile.shape[1])
+            first_column = halved_column(first_column, V.block_n)
         if V.stage == "forward":
             keep_linear(tile, out, rows, live, column, out_n, ACTIVATION)
         elif V.out_descriptor == 0:
             result = finished(tile, extras, rows, live, out.dtype.element_ty, ACTIVATION)
             first = batch.to(tl.int64) * m
             targets, live = indexed_rows(extras.scatter, rows, live, m if V.checked else None)
-            store_rows(out, result, first + targets, live, column, out_n)
+            store_rows(out, result, first + targets, live, column, out_n, first_column)
         else:
             result = finished(tile, extras, rows, live, out.dtype, ACTIVATION)
             if V.out_descriptor == 3:
@@ -79,8 +81,11 @@ def _halves(tile):
 
 
 @triton.jit
-def write_tile(tile, out, extras, strides, place, sizes, split, V: tl.constexpr):
-    """A tile leaves through shared memory. In pieces it needs less, which buys a pipeline stage."""
+def write_tile(tile, out, extras, strides, place, own, sizes, split, V: tl.constexpr):
+    """Writes what is the tile's `own` of what it computed for `place`.
+
+    A tile leaves through shared memory. In pieces it needs less, which buys a pipeline stage.
+    """
     PIECES: tl.constexpr = V.epilogue_subtile
     if PIECES == 1:
         pieces = (tile,)
@@ -91,4 +96,4 @@ def write_tile(tile, out, extras, strides, place, sizes, split, V: tl.constexpr)
         pieces = _halves(left) + _halves(right)
     for index in tl.static_range(PIECES):
         column = place[4] + index * (V.block_n // PIECES)
-        _write_piece(pieces[index], column, out, extras, strides, place, sizes, split, V)
+        _write_piece(pieces[index], column, out, extras, strides, place, own, sizes, split, V)

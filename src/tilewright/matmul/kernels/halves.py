@@ -16,7 +16,7 @@ from tilewright.matmul.kernels.operands import (
     rows_of,
 )
 from tilewright.matmul.kernels.product import as_tile, multiply, zero_sum
-from tilewright.matmul.kernels.variant import resized
+from tilewright.matmul.kernels.variant import with_rows
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _add_in_place(total, part, scales, V: tl.constexpr):
 @triton.jit
 def product_by_rows(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """If one product needs two short accumulators, ptxas waits for each instruction in turn."""
-    HALF: tl.constexpr = resized(V, V.block_m // 2, V.block_n)
+    HALF: tl.constexpr = with_rows(V, V.block_m // 2)
     SCALED: tl.constexpr = V.a_blocks or V.b_blocks
     below, columns = moved(place, HALF.block_m, 0), columns_of(place, sizes, V)
     rows = rows_of(extras, place, sizes, HALF), rows_of(extras, below, sizes, HALF)

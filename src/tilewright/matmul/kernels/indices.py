@@ -66,7 +66,8 @@ def _assert_permutation(scatter, marks, rows, m):
 
 
 @triton.jit
-def store_rows(out, tile, rows, live, column, width):
+def store_rows(out, tile, rows, live, column, width, first_column=0):
     columns = column + tl.arange(0, tile.shape[1])
     pointers = (out + rows.to(tl.int64) * width)[:, None] + columns[None, :]
-    tl.store(pointers, tile, mask=live[:, None] & (columns < width)[None, :])
+    wanted = (columns >= first_column) & (columns < width)
+    tl.store(pointers, tile, mask=live[:, None] & wanted[None, :])

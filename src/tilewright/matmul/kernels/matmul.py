@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.matmul.kernels.epilogue import write_tile
 from tilewright.matmul.kernels.halves import product_by_depth, product_by_rows
-from tilewright.matmul.kernels.operands import moved
+from tilewright.matmul.kernels.operands import inside, moved
 from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs, prefetch_weights
 from tilewright.matmul.kernels.product import product_in_parts, product_of_halves, tile_product
 from tilewright.matmul.kernels.schedule import (
@@ -15,7 +15,7 @@ from tilewright.matmul.kernels.schedule import (
     grouped_order,
     stream_shares,
 )
-from tilewright.matmul.kernels.variant import resized, streamed
+from tilewright.matmul.kernels.variant import streamed, with_rows
 
 
 @triton.jit
@@ -52,103 +52,79 @@ def _product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.co
 
 
 @triton.jit
-def _run_tile(a, b, out, rests, extras, strides, place, sizes, k, split, steps, V: tl.constexpr):
-    """`rests` are the operand and the result of the tile's smaller part, if it has one."""
-    first_step = split * steps
-    if V.rest_m + V.rest_n == 0:
+def _run_tile(a, b, out, rest, extras, strides, own, sizes, k, split, steps, V: tl.constexpr):
+    """`rest` is `a` as the tile's smaller part loads it."""
+    first_step, place = split * steps, inside(own, sizes, V)
+    if V.rest_m == 0:
         total = _product(a, b, extras, strides, place, sizes, k, first_step, steps, V)
         # Any earlier, and the next kernel's programs would crowd onto the few SMs that have room.
         admit_next_kernel(V.overlap_launch and not V.persistent)
-        write_tile(total, out, extras, strides, place, sizes, split, V)
+        write_tile(total, out, extras, strides, place, own, sizes, split, V)
     else:
-        MAIN: tl.constexpr = resized(V, V.block_m - V.rest_m, V.block_n - V.rest_n)
-        if V.rest_m > 0:
-            REST: tl.constexpr = resized(V, V.rest_m, V.block_n)
-            places = place, moved(place, MAIN.block_m, 0)
-        else:
-            REST: tl.constexpr = resized(V, V.block_m, V.rest_n)
-            places = place, moved(place, 0, MAIN.block_n)
+        MAIN: tl.constexpr = with_rows(V, V.block_m - V.rest_m)
+        REST: tl.constexpr = with_rows(V, V.rest_m)
+        places = place, moved(place, MAIN.block_m, 0)
         total, remainder = product_in_parts(
-            a, b, rests[0], extras, strides, places, sizes, k, first_step, steps, MAIN, REST
+            a, b, rest, extras, strides, places, sizes, k, first_step, steps, MAIN, REST
         )
         admit_next_kernel(V.overlap_launch and not V.persistent)
-        write_tile(total, out, extras, strides, place, sizes, split, MAIN)
-        write_tile(remainder, rests[1], extras, strides, places[1], sizes, split, REST)
+        write_tile(total, out, extras, strides, place, own, sizes, split, MAIN)
+        write_tile(remainder, out, extras, strides, places[1], own, sizes, split, REST)
 
 
 @triton.jit
-def _run_shortened(
-    a, b, out, rests, extras, strides, place, sizes, k, split, steps, V: tl.constexpr
-):
+def _run_short(a, b, out, rest, extras, strides, own, sizes, k, split, steps, V: tl.constexpr):
     """An expert's last tile computes only the parts that have rows."""
-    MAIN: tl.constexpr = resized(V, V.block_m - V.rest_m, V.block_n)
-    SHORT: tl.constexpr = resized(V, V.short_m, V.block_n)
-    rows = place[3] - place[2]
+    MAIN: tl.constexpr = with_rows(V, V.block_m - V.rest_m)
+    SHORT: tl.constexpr = with_rows(V, V.short_m)
+    rows = own[3] - own[2]
     if rows <= V.short_m:
-        _run_tile(rests[0], b, out, None, extras, strides, place, sizes, k, split, steps, SHORT)
+        _run_tile(rest, b, out, None, extras, strides, own, sizes, k, split, steps, SHORT)
     elif V.rest_m > 0 and rows <= MAIN.block_m:
-        _run_tile(a, b, out, None, extras, strides, place, sizes, k, split, steps, MAIN)
+        _run_tile(a, b, out, None, extras, strides, own, sizes, k, split, steps, MAIN)
     else:
-        _run_tile(a, b, out, rests, extras, strides, place, sizes, k, split, steps, V)
+        _run_tile(a, b, out, rest, extras, strides, own, sizes, k, split, steps, V)
 
 
 @triton.jit
-def _own_run(program, tiles, row_tiles, group_m, steps):
-    """Stream-k: the program, the first streamed tile, a team's size, and its run of steps."""
+def _stream(
+    a, b, partials, extras, strides, sizes, k, program, tiles, steps, group_m, V: tl.constexpr
+):
+    """Leaves a sum in `partials` for each tile that this program's run of steps meets."""
+    STREAMED: tl.constexpr = streamed(V)
+    row_tiles = tl.cdiv(sizes[0], V.block_m)
     whole, team, strips, share = stream_shares(tiles, tl.num_programs(0), row_tiles, group_m, steps)
     # The last strip may have no tile for this member of its team.
     own_strips = strips - (whole + (strips - 1) * team + program % team >= tiles).to(tl.int32)
     start = program // team * share
-    return program, whole, team, start, tl.minimum(start + share, own_strips * steps)
-
-
-@triton.jit
-def _stream(a, b, partials, extras, strides, sizes, k, run, steps, group_m, V: tl.constexpr):
-    """Leaves a sum in `partials` for each tile that this program's run meets."""
-    program, whole, team, start, end = run
-    STREAMED: tl.constexpr = streamed(V)
-    row_tiles = tl.cdiv(sizes[0], V.block_m)
+    end = tl.minimum(start + share, own_strips * steps)
     for strip in range(start // steps, tl.where(start < end, tl.cdiv(end, steps), 0)):
         index = strip * team + program % team
-        place = _locate(whole + index, row_tiles, sizes[0], sizes[1], 1, group_m, None, V)[0]
-        first_step = tl.maximum(start - strip * steps, 0)
+        own = _locate(whole + index, row_tiles, sizes[0], sizes[1], 1, group_m, None, V)[0]
+        place, first_step = inside(own, sizes, V), tl.maximum(start - strip * steps, 0)
         count = tl.minimum(end - strip * steps, steps) - first_step
         tl.assume(count > 0)
         total = _product(a, b, extras, strides, place, sizes, k, first_step, count, V)
         sums = partials + (program // team * team + index) * (V.block_m * V.block_n)
-        write_tile(total, sums, extras, strides, place, sizes, first_step, STREAMED)
-
-
-@triton.jit
-def _prefetch(weights, strides, first, m, n, k, batches, split_k, steps, group_m, V: tl.constexpr):
-    row_tiles, tile, step = tl.cdiv(m, V.block_m), first, 0
-    if V.stream_k:
-        tiles = batches * row_tiles * tl.cdiv(n, V.block_n)
-        _, whole, team, start, _end = _own_run(first, tiles, row_tiles, group_m, steps)
-        streamed_first = tl.minimum(start // steps * team + first % team, tiles - 1)
-        tile, step = (
-            tl.where(whole > 0, first, streamed_first),
-            tl.where(whole > 0, 0, start % steps),
-        )
-    place, split = _locate(tile, row_tiles, m, n, split_k, group_m, None, V)
-    prefetch_weights(weights, strides.b, place, n, k, (split * steps + step) * V.block_k, V)
+        write_tile(total, sums, extras, strides, place, own, sizes, first_step, STREAMED)
 
 
 # These vary with m. Triton would compile again whenever one became 1 or a multiple of 16.
 @triton.jit(do_not_specialize=["a_rows", "m", "batches", "split_k", "steps", "group_m"])
 def matmul_kernel(
-    a, b, out, rest, rest_out, weights, partials, extras, strides, a_rows, m, n, k, out_n, batches,
+    a, b, out, rest, weights, partials, extras, strides, a_rows, m, n, k, out_n, batches,
     split_k, steps, group_m, V: tl.constexpr,
 ):  # fmt: skip
     """`batches` counts the experts if there are any. A split sums `steps` blocks of k.
 
-    `rest` and `rest_out` serve a tile's smaller part, where TMA needs another size of box for it.
+    `rest` is a descriptor of `a` for a tile's smaller part, if there is one and TMA loads it.
     """
     # If the loop over k might not run, ptxas waits for each tensor-core instruction in turn.
     tl.assume(steps > 0)
     first = first_tile(V.xcd_swizzle)
     if weights is not None:
-        _prefetch(weights, strides, first, m, n, k, batches, split_k, steps, group_m, V)
+        own, part = _locate(first, tl.cdiv(m, V.block_m), m, n, split_k, group_m, None, V)
+        prefetch_weights(weights, strides.b, own, n, k, part * steps * V.block_k, V)
     await_inputs(V.overlap_launch)
     if V.expert_lanes > 0:
         expert_rows = expert_sizes(extras.rows_per_expert, batches, m, V.expert_lanes)
@@ -165,29 +141,22 @@ def matmul_kernel(
         row_tiles = tl.cdiv(m, V.block_m)
         tiles = batches * row_tiles * tl.cdiv(n, V.block_n) * split_k
     sizes = m, n, out_n, split_k, m if a_rows is None else a_rows
-    rests = (
-        (b if V.rest_n > 0 else a) if rest is None else rest,
-        out if rest_out is None else rest_out,
-    )
+    part_of_a = a if rest is None else rest
 
     if V.persistent:
-        if V.stream_k:
-            run = _own_run(first, tiles, row_tiles, group_m, steps)
-            tiles = run[1]
+        whole = tiles - tiles % tl.num_programs(0) if V.stream_k else tiles
         # Flattened, the pipeline loads the next tile's operands during this tile's epilogue.
         # With two products in such a loop, ptxas waits for each tensor-core instruction in turn.
-        FLATTEN: tl.constexpr = V.rest_m + V.rest_n == 0 and (
-            V.stacked != "halves" or V.b_descriptor == 0
-        )
-        for tile in tl.range(first, tiles, tl.num_programs(0), flatten=FLATTEN):
+        FLATTEN: tl.constexpr = V.rest_m == 0 and (V.stacked != "halves" or V.b_descriptor == 0)
+        for tile in tl.range(first, whole, tl.num_programs(0), flatten=FLATTEN):
             place, split = _locate(tile, row_tiles, m, n, split_k, group_m, ragged, V)
-            _run_tile(a, b, out, rests, extras, strides, place, sizes, k, split, steps, V)
+            _run_tile(a, b, out, part_of_a, extras, strides, place, sizes, k, split, steps, V)
         if V.stream_k:
-            _stream(a, b, partials, extras, strides, sizes, k, run, steps, group_m, V)
+            _stream(a, b, partials, extras, strides, sizes, k, first, tiles, steps, group_m, V)
         admit_next_kernel(V.overlap_launch)
     elif first < tiles:
         place, split = _locate(first, row_tiles, m, n, split_k, group_m, ragged, V)
         if V.short_m > 0:
-            _run_shortened(a, b, out, rests, extras, strides, place, sizes, k, split, steps, V)
+            _run_short(a, b, out, part_of_a, extras, strides, place, sizes, k, split, steps, V)
         else:
-            _run_tile(a, b, out, rests, extras, strides, place, sizes, k, split, steps, V)
+            _run_tile(a, b, out, part_of_a, extras, strides, place, sizes, k, split, steps, V)

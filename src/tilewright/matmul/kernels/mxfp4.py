@@ -45,15 +45,18 @@ def _reordered(tile):
 
 
 @triton.jit
-def add_mxfp4_product(a_tile, packed, exponents, total, SWAPPED: tl.constexpr):
-    if SWAPPED:
+def add_mxfp4_product(a_tile, packed, exponents, total, V: tl.constexpr):
+    if V.own_decoding:
         low, high = tl.inline_asm_elementwise(
             _DECODING, "=r,=r,=r,=r,r", [packed], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=4
         )
         scales = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
         groups = tl.join(low, high).reshape(scales.shape[0], scales.shape[1], 32)
         weights = (groups * scales[:, :, None]).reshape(packed.shape[0], a_tile.shape[1])
-        total = tl.dot(_reordered(weights), _reordered(a_tile).T, total)
+        if V.swap_operands:
+            total = tl.dot(_reordered(weights), _reordered(a_tile).T, total)
+        else:
+            total = tl.dot(a_tile, weights.T, total)
     else:
         FORMAT: tl.constexpr = "bf16" if a_tile.dtype == tl.bfloat16 else "fp16"
         total = tl.dot_scaled(a_tile, None, FORMAT, packed.T, exponents, "e2m1", total, True)

@@ -17,7 +17,7 @@ def stacked_columns(columns, out_n):
 
 @triton.jit
 def halved_column(column, WIDTH: tl.constexpr):
-    """Where the gates of `WIDTH` columns start. A tile of two parts aligns them only to 32."""
+    """Where the gates of `WIDTH` columns start. A tile that is moved `inside` is aligned to 32."""
     return tl.multiple_of(column // 2, min(WIDTH, 32) // 2)
 
 
@@ -108,6 +108,23 @@ def load_columns(b, columns, strides, place, at, k, V: tl.constexpr):
 
 
 @triton.jit
+def inside(own, sizes, V: tl.constexpr):
+    """The place to compute for a tile that overhangs an operand: moved back, to end with it.
+
+    TMA takes several times as long to fill a line with zeros as to copy one. What the tile then
+    shares with its neighbour is masked from its result, so TMA must not be the one to store it.
+    """
+    batch, weight, row, row_end, column = own
+    if V.a_descriptor > 0 and V.out_descriptor == 0:
+        end = sizes[0] if V.a_k_major else tl.cdiv(sizes[0], 16) * 16  # a box starts aligned
+        row = tl.minimum(row, tl.maximum(end - V.block_m, 0))
+    if V.b_descriptor > 0 and V.out_descriptor == 0 and not (V.b_blocks or V.stage != ""):
+        last = tl.maximum(tl.cdiv(sizes[1], 32) * 32 - V.block_n, 0)
+        column = tl.multiple_of(tl.minimum(column, last), min(V.block_n, 32))
+    return batch, weight, row, row_end, column
+
+
+@triton.jit
 def moved(place, rows, columns):
     return place[0], place[1], place[2] + rows, place[3], place[4] + columns
 
@@ -127,7 +144,10 @@ def block_scales(extras, rows, columns, strides, place, at, k, V: tl.constexpr):
         lines, live = _along(rows[0], V.swap_operands), _along(rows[1], V.swap_operands)
         of_a = _scales(extras.a_scale, strides.a_scale, place[0], lines, live, at, k)
     if V.b_blocks and V.stacked == "" and V.block_n <= _BLOCK:
-        of_b = _scales(extras.b_scale, strides.b_scale, place[1], place[4] // _BLOCK, True, at, k)
+        line = place[4] // _BLOCK
+        if V.stages > 0:  # Triton does not pipeline a scalar
+            line += tl.zeros((1, 1), tl.int32)
+        of_b = _scales(extras.b_scale, strides.b_scale, place[1], line, True, at, k)
     elif V.b_blocks:
         ACROSS: tl.constexpr = not V.swap_operands
         lines, live = _along(columns[0] // _BLOCK, ACROSS), _along(columns[1], ACROSS)

@@ -62,30 +62,45 @@ def _awaited(total, V: tl.constexpr):
 
 
 @triton.jit
+def _exponents(extras, columns, strides, place, step, k, V: tl.constexpr):
+    """The scales of a step's mxfp4 weights."""
+    GROUPS: tl.constexpr = V.block_k // 32
+    pointers = line_pointers(extras.b_scale, strides.b_scale, place[1], columns[0], GROUPS)
+    EVEN: tl.constexpr = V.even_k and not V.own_decoding  # which may look one step past k
+    return load_lines(pointers, strides.b_scale[2], columns[1], step * GROUPS, k // 32, EVEN, "")
+
+
+@triton.jit
 def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """The fp32 [block_m, block_n] sum over `steps` blocks of k."""
     rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
     total = zero_sum(V)
-    if V.a_blocks or V.b_blocks:
+    # Triton gives registers the layout of a left operand only if they come straight from a load.
+    EARLY: tl.constexpr = V.own_decoding and not V.swap_operands
+    if EARLY:
+        exponents = _exponents(extras, columns, strides, place, first_step, k, V)
+    AHEAD: tl.constexpr = V.stages == 0
+    if (V.a_blocks or V.b_blocks) and AHEAD:
         scales = block_scales(extras, rows, columns, strides, place, first_step * V.block_k, k, V)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=None if AHEAD else V.stages):
         at = (first_step + step) * V.block_k
         a_tile = load_rows(a, rows, strides, place, at, k, V)
         if V.mxfp4:
             b_at = (first_step + step) * (V.block_k // 2)
             b_tile = load_columns(b, columns, strides, place, b_at, k // 2, V)
-            GROUPS: tl.constexpr = V.block_k // 32
-            pointers = line_pointers(extras.b_scale, strides.b_scale, place[1], columns[0], GROUPS)
-            scale_at = (first_step + step) * GROUPS
-            exponents = load_lines(
-                pointers, strides.b_scale[2], columns[1], scale_at, k // 32, V.even_k, ""
-            )
-            total = add_mxfp4_product(a_tile, b_tile, exponents, total, V.swap_operands)
+            if not EARLY:
+                exponents = _exponents(extras, columns, strides, place, first_step + step, k, V)
+            total = add_mxfp4_product(a_tile, b_tile, exponents, total, V)
+            if EARLY:
+                exponents = _exponents(extras, columns, strides, place, first_step + step + 1, k, V)
         elif V.a_blocks or V.b_blocks:
             b_tile = load_columns(b, columns, strides, place, at, k, V)
+            if not AHEAD:
+                scales = block_scales(extras, rows, columns, strides, place, at, k, V)
             factor = scales[0] * scales[1]
             # A step ahead, since Triton pipelines only what the tensor cores read.
-            scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
+            if AHEAD:
+                scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
             total += multiply(a_tile, b_tile, None, V) * factor
         else:
             total = multiply(a_tile, load_columns(b, columns, strides, place, at, k, V), total, V)
@@ -114,21 +129,15 @@ def product_in_parts(
     a, b, rest, extras, strides, places, sizes, k, first_step, steps, MAIN: tl.constexpr,
     REST: tl.constexpr,
 ):  # fmt: skip
-    """The sums of a tile that is no power of two high or wide. Its two parts share an operand.
-
-    `rest` is the other operand, as the smaller part loads it.
-    """
+    """The sums of a tile that is no power of two high. Its two parts share their weights."""
     rows, columns = rows_of(extras, places[0], sizes, MAIN), columns_of(places[0], sizes, MAIN)
-    more = rows_of(extras, places[1], sizes, REST), columns_of(places[1], sizes, REST)
+    last_rows = rows_of(extras, places[1], sizes, REST)
     total, remainder = zero_sum(MAIN), zero_sum(REST)
     for step in range(steps):
         at = (first_step + step) * MAIN.block_k
         a_tile = load_rows(a, rows, strides, places[0], at, k, MAIN)
         b_tile = load_columns(b, columns, strides, places[0], at, k, MAIN)
-        if REST.block_m < MAIN.block_m:
-            other = load_rows(rest, more[0], strides, places[1], at, k, REST), b_tile
-        else:
-            other = a_tile, load_columns(rest, more[1], strides, places[1], at, k, REST)
+        rest_tile = load_rows(rest, last_rows, strides, places[1], at, k, REST)
         total = multiply(a_tile, b_tile, total, MAIN)
-        remainder = multiply(other[0], other[1], remainder, REST)
+        remainder = multiply(rest_tile, b_tile, remainder, REST)
     return as_tile(total, MAIN), as_tile(remainder, REST)

@@ -12,7 +12,6 @@ class Variant(NamedTuple):
     block_n: int
     block_k: int
     rest_m: int  # the smaller part of a tile that is no power of two high; otherwise 0
-    rest_n: int
     short_m: int  # if not 0, a tile with no more rows than this computes only so many
     persistent: bool
     stream_k: bool
@@ -34,6 +33,8 @@ class Variant(NamedTuple):
     stacked: str
     checked: bool  # the indices are the user's: see indices.py
     mxfp4: bool
+    own_decoding: bool  # of mxfp4, in place of Triton's
+    stages: int
     input_precision: str
     imprecise_products: int  # 0 leaves the whole sum to the tensor cores
     halved: str  # "rows", "depth" or "": see halves.py
@@ -53,13 +54,8 @@ def _plain(variant: Any) -> Variant:
 
 
 @triton.constexpr_function
-def resized(variant: Any, block_m: int, block_n: int) -> Variant:
-    """For a part of a tile, which is written in pieces no wider than the whole tile's."""
-    whole = _plain(variant)
-    pieces = max(1, block_n * whole.epilogue_subtile // (whole.block_n - whole.rest_n))
-    return whole._replace(
-        block_m=block_m, block_n=block_n, rest_m=0, rest_n=0, epilogue_subtile=pieces
-    )
+def with_rows(variant: Any, block_m: int) -> Variant:
+    return _plain(variant)._replace(block_m=block_m, rest_m=0)
 
 
 @triton.constexpr_function

@@ -8,7 +8,6 @@ from tilewright.support.errors import UsageError
 from tilewright.support.formats import require_version
 
 JSON_VERSION = 1
-_LINES = (16, 32, 64, 96, 128, 160, 192, 256, 320)  # each is a power of two, or the sum of two
 _OPTIONAL_KEYS = {"stream_k": False}
 
 
@@ -28,8 +27,8 @@ def _field(values: Sequence[Any], description: str, default: Any) -> Any:
 class Plan:
     """Every decision that the kernels leave open. docs/matmul.md describes the fields."""
 
-    block_m: int = _one_of(*_LINES)
-    block_n: int = _one_of(*_LINES)
+    block_m: int = _one_of(16, 32, 64, 96, 128, 192, 256)
+    block_n: int = _one_of(16, 32, 64, 128, 256)
     block_k: int = _one_of(16, 32, 64, 128, 256, 512)
     num_warps: int = _one_of(1, 2, 4, 8, 16, default=4)
     num_stages: int = _between(1, 16, default=3)

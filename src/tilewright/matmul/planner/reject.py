@@ -41,11 +41,9 @@ def _contradictions(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objectio
         yield Objection(("idle_sms", "persistent"), "only a persistent kernel chooses its SMs")
     if plan.weight_cache_modifier and plan.tma:
         yield Objection(("weight_cache_modifier", "tma"), "TMA takes no cache modifier")
-    if resources.smaller_part(plan.block_m) and resources.smaller_part(plan.block_n):
-        yield Objection(("block_m", "block_n"), "one of a tile's sides must be a power of two")
     is_plain = problem.dtype == problem.weight_dtype and problem.dtype != "fp8"
     if resources.has_two_parts(plan) and not is_plain:
-        yield Objection(("block_m", "block_n"), "quantised tiles must be powers of two")
+        yield Objection(("block_m",), "with quantised operands it must be a power of two")
     if plan.stream_k:
         yield from _against_streaming(problem, plan, gpu)
     if plan.block_n // plan.epilogue_subtile < 16:
@@ -55,8 +53,11 @@ def _contradictions(problem: Problem, plan: Plan, gpu: Gpu) -> Iterator[Objectio
     depth = plan.block_k >> (resources.halving(problem, plan, gpu) == "depth")
     if problem.scales == "block" and depth > SCALE_BLOCK:
         yield Objection(("block_k",), f"the scales change after {SCALE_BLOCK} of k")
-    is_decoded = gpu.arch == "sm_90" and problem.dtype == "bf16" and plan.block_k >= 128
-    if plan.swap_operands and problem.weight_dtype == "mxfp4" and not is_decoded:
+    if (
+        plan.swap_operands
+        and problem.weight_dtype == "mxfp4"
+        and not resources.decodes_mxfp4(problem, plan, gpu)
+    ):
         yield Objection(
             ("swap_operands", "block_k"), "mxfp4 is swapped only on Hopper, under bf16, 128 deep"
         )

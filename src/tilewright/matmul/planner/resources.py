@@ -50,7 +50,7 @@ def smaller_part(lines: int) -> int:
 
 
 def has_two_parts(plan: Plan) -> bool:
-    return smaller_part(plan.block_m) + smaller_part(plan.block_n) > 0
+    return smaller_part(plan.block_m) > 0
 
 
 def short_rows(problem: Problem, plan: Plan, gpu: Gpu) -> int:
@@ -64,6 +64,12 @@ def short_rows(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     if problem.experts and is_plain and is_large and gpu.arch == "sm_90" and not plan.persistent:
         return smaller_part(plan.block_m) or plan.block_m // 2
     return 0
+
+
+def decodes_mxfp4(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
+    """Whether the kernel does so itself, as kernels/mxfp4.py describes, and not Triton."""
+    is_served = gpu.arch == "sm_90" and (problem.dtype, problem.weight_dtype) == ("bf16", "mxfp4")
+    return is_served and (plan.block_k >= 128 if plan.swap_operands else plan.block_m >= 128)
 
 
 def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
@@ -122,7 +128,8 @@ def stage_bytes(problem: Problem, plan: Plan) -> float:
     weight_bytes = ELEMENT_BYTES[problem.weight_dtype]
     if problem.weight_dtype == "mxfp4":
         weight_bytes += 1 / MXFP4_GROUP
-    return plan.block_k * (
+    scale_bytes = 4 * (plan.block_m + plan.block_n) * (problem.scales == "block")
+    return scale_bytes + plan.block_k * (
         plan.block_m * ELEMENT_BYTES[problem.dtype] + plan.block_n * weight_bytes
     )
 
