@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tilewright.matmul.kernels.epilogue import write_tile
 from tilewright.matmul.kernels.halves import product_by_depth, product_by_rows
+from tilewright.matmul.kernels.mxfp4 import mxfp4_product
 from tilewright.matmul.kernels.operands import inside, moved
 from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs, prefetch_weights
 from tilewright.matmul.kernels.product import product_in_parts, product_of_halves, tile_product
@@ -40,7 +41,9 @@ def _locate(tile, row_tiles, m, n, split_k, group_m, ragged, V: tl.constexpr):
 
 @triton.jit
 def _product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
-    if V.halved == "rows":
+    if V.mxfp4:
+        total = mxfp4_product(a, b, extras, strides, place, sizes, k, first_step, steps, V)
+    elif V.halved == "rows":
         total = product_by_rows(a, b, extras, strides, place, sizes, k, first_step, steps, V)
     elif V.halved == "depth":
         total = product_by_depth(a, b, extras, strides, place, sizes, k, first_step, steps, V)

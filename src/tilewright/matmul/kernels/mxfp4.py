@@ -1,4 +1,4 @@
-"""A step of a product with mxfp4 weights.
+"""The sum over k of a tile with mxfp4 weights.
 
 Triton's own decoding gives each thread the order of k that the tensor cores want, and so reads
 the weights a byte at a time. Any order gives the same sum if both operands have it. So on Hopper a
@@ -7,6 +7,16 @@ thread decodes 16 adjacent bytes, which share a scale, and the activations are r
 
 import triton
 import triton.language as tl
+
+from tilewright.matmul.kernels.operands import (
+    columns_of,
+    line_pointers,
+    load_columns,
+    load_lines,
+    load_rows,
+    rows_of,
+)
+from tilewright.matmul.kernels.product import as_tile, awaited, zero_sum
 
 
 def _decoding() -> str:
@@ -45,19 +55,51 @@ def _reordered(tile):
 
 
 @triton.jit
-def add_mxfp4_product(a_tile, packed, exponents, total, V: tl.constexpr):
-    if V.own_decoding:
-        low, high = tl.inline_asm_elementwise(
-            _DECODING, "=r,=r,=r,=r,r", [packed], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=4
-        )
-        scales = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
-        groups = tl.join(low, high).reshape(scales.shape[0], scales.shape[1], 32)
-        weights = (groups * scales[:, :, None]).reshape(packed.shape[0], a_tile.shape[1])
-        if V.swap_operands:
-            total = tl.dot(_reordered(weights), _reordered(a_tile).T, total)
-        else:
-            total = tl.dot(a_tile, weights.T, total)
+def _load_weights(b, extras, columns, strides, place, step, k, V: tl.constexpr):
+    """A step's packed values, and the exponents of their scales."""
+    GROUPS: tl.constexpr = V.block_k // 32
+    packed = load_columns(b, columns, strides, place, step * (V.block_k // 2), k // 2, V)
+    pointers = line_pointers(extras.b_scale, strides.b_scale, place[1], columns[0], GROUPS)
+    along_k = strides.b_scale[2]
+    return packed, load_lines(pointers, along_k, columns[1], step * GROUPS, k // 32, V.even_k, "")
+
+
+@triton.jit
+def _decoded(packed, exponents):
+    low, high = tl.inline_asm_elementwise(
+        _DECODING, "=r,=r,=r,=r,r", [packed], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=4
+    )
+    scales = (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+    groups = tl.join(low, high).reshape(scales.shape[0], scales.shape[1], 32)
+    return (groups * scales[:, :, None]).reshape(packed.shape[0], 2 * packed.shape[1])
+
+
+@triton.jit
+def mxfp4_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
+    rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
+    total = zero_sum(V)
+    if V.own_decoding and not V.swap_operands:
+        packed, exponents = _load_weights(b, extras, columns, strides, place, first_step, k, V)
+        weights = _decoded(packed, exponents)
+        for step in tl.range(steps, num_stages=V.stages):
+            a_tile = load_rows(a, rows, strides, place, (first_step + step) * V.block_k, k, V)
+            ahead = first_step + tl.minimum(step + 1, steps - 1)
+            packed, exponents = _load_weights(b, extras, columns, strides, place, ahead, k, V)
+            following = _decoded(packed, exponents)
+            total, weights = tl.dot(a_tile, weights.T, total), following
     else:
-        FORMAT: tl.constexpr = "bf16" if a_tile.dtype == tl.bfloat16 else "fp16"
-        total = tl.dot_scaled(a_tile, None, FORMAT, packed.T, exponents, "e2m1", total, True)
-    return total
+        for step in range(steps):
+            a_tile = load_rows(a, rows, strides, place, (first_step + step) * V.block_k, k, V)
+            packed, exponents = _load_weights(
+                b, extras, columns, strides, place, first_step + step, k, V
+            )
+            if V.own_decoding:
+                weights = _reordered(_decoded(packed, exponents))
+                total = tl.dot(weights, _reordered(a_tile).T, total)
+            else:
+                FORMAT: tl.constexpr = "bf16" if a_tile.dtype == tl.bfloat16 else "fp16"
+                total = tl.dot_scaled(
+                    a_tile, None, FORMAT, packed.T, exponents, "e2m1", total, True
+                )
+            total = awaited(total, V)
+    return as_tile(total, V)

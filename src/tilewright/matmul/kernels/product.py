@@ -3,13 +3,10 @@
 import triton
 import triton.language as tl
 
-from tilewright.matmul.kernels.mxfp4 import add_mxfp4_product
 from tilewright.matmul.kernels.operands import (
     block_scales,
     columns_of,
-    line_pointers,
     load_columns,
-    load_lines,
     load_rows,
     moved,
     rows_of,
@@ -52,7 +49,7 @@ def as_tile(total, V: tl.constexpr):
 
 
 @triton.jit
-def _awaited(total, V: tl.constexpr):
+def awaited(total, V: tl.constexpr):
     """Any use of the sum makes Triton wait for it. ptxas then drops the move."""
     if V.await_products:
         total = tl.inline_asm_elementwise(
@@ -62,38 +59,17 @@ def _awaited(total, V: tl.constexpr):
 
 
 @triton.jit
-def _exponents(extras, columns, strides, place, step, k, V: tl.constexpr):
-    """The scales of a step's mxfp4 weights."""
-    GROUPS: tl.constexpr = V.block_k // 32
-    pointers = line_pointers(extras.b_scale, strides.b_scale, place[1], columns[0], GROUPS)
-    EVEN: tl.constexpr = V.even_k and not V.own_decoding  # which may look one step past k
-    return load_lines(pointers, strides.b_scale[2], columns[1], step * GROUPS, k // 32, EVEN, "")
-
-
-@triton.jit
 def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """The fp32 [block_m, block_n] sum over `steps` blocks of k."""
     rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
     total = zero_sum(V)
-    # Triton gives registers the layout of a left operand only if they come straight from a load.
-    EARLY: tl.constexpr = V.own_decoding and not V.swap_operands
-    if EARLY:
-        exponents = _exponents(extras, columns, strides, place, first_step, k, V)
     AHEAD: tl.constexpr = V.stages == 0
     if (V.a_blocks or V.b_blocks) and AHEAD:
         scales = block_scales(extras, rows, columns, strides, place, first_step * V.block_k, k, V)
     for step in tl.range(steps, num_stages=None if AHEAD else V.stages):
         at = (first_step + step) * V.block_k
         a_tile = load_rows(a, rows, strides, place, at, k, V)
-        if V.mxfp4:
-            b_at = (first_step + step) * (V.block_k // 2)
-            b_tile = load_columns(b, columns, strides, place, b_at, k // 2, V)
-            if not EARLY:
-                exponents = _exponents(extras, columns, strides, place, first_step + step, k, V)
-            total = add_mxfp4_product(a_tile, b_tile, exponents, total, V)
-            if EARLY:
-                exponents = _exponents(extras, columns, strides, place, first_step + step + 1, k, V)
-        elif V.a_blocks or V.b_blocks:
+        if V.a_blocks or V.b_blocks:
             b_tile = load_columns(b, columns, strides, place, at, k, V)
             if not AHEAD:
                 scales = block_scales(extras, rows, columns, strides, place, at, k, V)
@@ -104,7 +80,7 @@ def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: t
             total += multiply(a_tile, b_tile, None, V) * factor
         else:
             total = multiply(a_tile, load_columns(b, columns, strides, place, at, k, V), total, V)
-        total = _awaited(total, V)
+        total = awaited(total, V)
     return as_tile(total, V)
 
 
@@ -120,7 +96,7 @@ def product_of_halves(a, b, extras, strides, place, sizes, k, first_step, steps,
         first = load_columns(b, None, strides, to_gates, at, k, V)
         second = load_columns(b, None, strides, moved(to_gates, 0, sizes[2]), at, k, V)
         partners = multiply(a_tile, second, partners, V)
-        gates = _awaited(multiply(a_tile, first, gates, V), V)
+        gates = awaited(multiply(a_tile, first, gates, V), V)
     return tl.join(gates, partners).reshape(V.block_m, V.block_n)
 
 
