@@ -37,9 +37,11 @@ def has_warpgroup_mma(problem: Problem, gpu: Gpu) -> bool:
     return gpu.vendor == "nvidia" and gpu.capability[0] in (9, 10) and problem.dtype != "fp32"
 
 
-def sides(problem: Problem, plan: Plan) -> tuple[int, int]:
-    """The lines of the instruction's left and right operands. For mxfp4, Triton always swaps."""
-    if plan.swap_operands or problem.weight_dtype == "mxfp4":
+def sides(problem: Problem, plan: Plan, gpu: Gpu) -> tuple[int, int]:
+    """The lines of the instruction's left and right operands. Triton swaps mxfp4 by itself."""
+    if plan.swap_operands or (
+        problem.weight_dtype == "mxfp4" and not decodes_mxfp4(problem, plan, gpu)
+    ):
         return plan.block_n, plan.block_m
     return plan.block_m, plan.block_n
 
@@ -73,7 +75,7 @@ def decodes_mxfp4(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
 
 
 def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
-    fills_a_group = plan.num_warps >= 4 and sides(problem, plan)[0] >= WARPGROUP_LINES
+    fills_a_group = plan.num_warps >= 4 and sides(problem, plan, gpu)[0] >= WARPGROUP_LINES
     return fills_a_group and has_warpgroup_mma(problem, gpu)
 
 
@@ -111,7 +113,7 @@ def imprecise_products(problem: Problem, plan: Plan, gpu: Gpu) -> int:
 
 def halving(problem: Problem, plan: Plan, gpu: Gpu) -> str:
     """Whether a promoted product is made in halves of its "rows" or "depth", if TMA loads `a`."""
-    products, (left, right) = imprecise_products(problem, plan, gpu), sides(problem, plan)
+    products, (left, right) = imprecise_products(problem, plan, gpu), sides(problem, plan, gpu)
     is_boxed = plan.tma and problem.k_major and not problem.gather
     if not (products and is_boxed and uses_warpgroup_mma(problem, plan, gpu)):
         return ""
@@ -165,7 +167,7 @@ def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     if problem.scales == "block" and not halving(problem, plan, gpu):
         values *= 2
     elif promotes_sums(problem, gpu):  # a short accumulator for one instruction of each warpgroup
-        left, right = sides(problem, plan)
+        left, right = sides(problem, plan, gpu)
         short = min(left, plan.num_warps // 4 * WARPGROUP_LINES or left) * right
         values += short * (2 if halving(problem, plan, gpu) == "depth" else 1)
     if not problem.aligned:

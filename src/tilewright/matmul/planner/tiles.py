@@ -20,6 +20,7 @@ class Tile:
     num_stages: int  # fewer are used where shared memory is short
     persistent: bool = False
     splittable: bool = False
+    stream_k: bool = False
 
 
 # Each fills an SM's shared memory, since a narrow tile is limited by its bytes in flight.
