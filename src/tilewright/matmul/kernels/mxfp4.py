@@ -65,6 +65,19 @@ def _load_weights(b, extras, columns, strides, place, step, k, V: tl.constexpr):
 
 
 @triton.jit
+def _prefetch_scales(scales, strides, place, columns, k):
+    """Triton cannot pipeline loads of single bytes, so each step would wait for memory."""
+    lines = line_pointers(scales, strides, place[1], tl.where(columns[1], columns[0], 0), 1)
+    SECTOR: tl.constexpr = 32
+    for start in range(0, tl.minimum(k, k // 32 + SECTOR), 4 * SECTOR):
+        at = tl.minimum(start + tl.arange(0, 4) * SECTOR, k // 32 - 1).to(tl.int64)
+        pointers = lines + at[None, :] * strides[2]
+        tl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
 def _decoded(packed, exponents):
     low, high = tl.inline_asm_elementwise(
         _DECODING, "=r,=r,=r,=r,r", [packed], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=4
@@ -78,6 +91,8 @@ def _decoded(packed, exponents):
 def mxfp4_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
     total = zero_sum(V)
+    if V.own_decoding:
+        _prefetch_scales(extras.b_scale, strides.b_scale, place, columns, k)
     if V.own_decoding and not V.swap_operands:
         packed, exponents = _load_weights(b, extras, columns, strides, place, first_step, k, V)
         weights = _decoded(packed, exponents)
