@@ -30,6 +30,7 @@ KINDS = (
     {"dtype": "tf32", "weight_dtype": "tf32", "out_dtype": "fp32", "k_major": False},
     {"dtype": "fp8", "weight_dtype": "fp8"},
     {"dtype": "fp8", "weight_dtype": "fp8", "max_num_imprecise_acc": 2**20, "out_dtype": "fp8"},
+    {"dtype": "fp8", "weight_dtype": "fp8", "scales": "block"},
     {"weight_dtype": "fp8"},
     {"weight_dtype": "mxfp4", "activation": "swiglu", "experts": 16, "gather": True},
 )

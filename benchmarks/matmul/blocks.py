@@ -23,7 +23,7 @@ def rivals(m: int, n: int, k: int) -> tuple:
         deep_gemm.fp8_gemm_nt((a, by_columns), (b.T, b_scale), out)
         return out
 
-    ours = partial(tw.matmul, a_scale=by_columns, b_scale=b_scale.T)
+    ours = partial(tw.matmul, a_scale=a_scale, b_scale=b_scale.T)
     return a, weights, {"deep_gemm": peer, "ours": ours}
 
 

@@ -43,7 +43,7 @@ def _random(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def _mxfp4(experts, k, n):
+def random_mxfp4(experts, k, n):
     random_bytes = partial(torch.randint, device="cuda", dtype=torch.uint8)
     scales = random_bytes(118, 122, (experts, n, k // 32))
     return random_bytes(256, (experts, n, k // 2)).mT, scales.mT
@@ -63,7 +63,7 @@ def calls_of(layer: Layer, *, alike: bool = False) -> dict:
         logits -= torch.arange(1, experts + 1, device="cuda").log()
     ours = partial(tw.moe, x, logits=logits, top_k=top_k, swiglu_layout="interleaved")
     if kind == "mxfp4":
-        up, down = _mxfp4(experts, hidden, 2 * inner), _mxfp4(experts, inner, hidden)
+        up, down = random_mxfp4(experts, hidden, 2 * inner), random_mxfp4(experts, inner, hidden)
         weights, precisions = zip(*(peers.swizzled_mxfp4(*w) for w in (up, down)), strict=True)
         theirs = partial(peers.triton_kernels_layer, x, *weights, logits, top_k, precisions)
         calls = {"ours": partial(ours, up[0], down[0], up_scale=up[1], down_scale=down[1])}

@@ -10,15 +10,15 @@ from pathlib import Path
 import torch
 
 import tilewright as tw
-from benchmarks.matmul.dense import LAYERS, SHAPES, operands
-from benchmarks.matmul.layers import MODELS
+from benchmarks.matmul.dense import LAYERS, SHAPES, draw, operands
+from benchmarks.matmul.layers import MODELS, random_mxfp4
 from benchmarks.matmul.timing import compile_in_parallel, copies_for, replay_us, verdict
 from tilewright.hardware import gpu_from_properties
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.explain import label
-from tilewright.matmul.planner.problem import Problem
+from tilewright.matmul.planner.problem import ELEMENT_BYTES, Problem
 
-FITTING_SEED, HELD_OUT_SEED, FP8_SEED = 1, 2, 3
+FITTING_SEED, HELD_OUT_SEED, FP8_SEED, DRAWN_SEED = 1, 2, 3, 101
 _HOPELESS = 2.5  # times the best prediction
 
 
@@ -37,8 +37,14 @@ def random_problems(seed: int, count: int) -> list[Problem]:
 
 def fitting_problems() -> list[Problem]:
     problems = [Problem(m=m, n=n, k=k) for m, n, k in SHAPES] + random_problems(FITTING_SEED, 90)
+    rng = random.Random(DRAWN_SEED)
+    drawn = [Problem(m=m, n=n, k=k) for m, n, k in (draw(rng) for _ in range(200))]
+    problems += drawn
+    problems += [replace(each, n=each.k, k=each.n, k_major=False) for each in drawn[:35]]
+    problems += [Problem(m=each.n, n=each.k, k=each.m, k_major=False) for each in drawn[:35]]
     fp8 = partial(replace, dtype="fp8", weight_dtype="fp8")
     problems += map(fp8, problems[: len(SHAPES)] + random_problems(FP8_SEED, 30))
+    problems += [fp8(each, scales="block") for each in drawn[:40]]
     for m, (n, k) in itertools.product((16, 64, 256, 1024), LAYERS):
         problems.append(fp8(Problem(m=m, n=n, k=k), max_num_imprecise_acc=2**20))
     for model, tokens in itertools.product(MODELS.values(), (1, 4, 32, 128, 512, 2048, 8192)):
@@ -46,6 +52,8 @@ def fitting_problems() -> list[Problem]:
         ragged = partial(Problem, m=tokens * top_k, experts=experts)
         problems.append(ragged(n=2 * inner, k=hidden, gather=True, activation="swiglu"))
         problems.append(ragged(n=hidden, k=inner, scatter=True))
+        if model == MODELS["gpt-oss-20b"]:
+            problems += [replace(each, weight_dtype="mxfp4") for each in problems[-2:]]
     return problems
 
 
@@ -65,7 +73,11 @@ def _plans(problem: Problem, wide: bool) -> list[tw.Plan]:
             if area > 128 * 256 or block_m > max(16, 2 * problem.m):
                 continue
             fixed = {"block_m": block_m, "block_n": block_n, "split_k": split_k}
-            fixed |= {"block_k": 64 if area > 64 * 64 else 128, "persistent": False}
+            fixed |= {
+                "block_k": 64 if area > 64 * 64 else 128,
+                "persistent": False,
+                "stream_k": False,
+            }
             fixed["num_warps"] = 8 if area > 128 * 128 else 4
             stage_bytes = (block_m + block_n) * fixed["block_k"] * 2
             # One program on an SM, or two.
@@ -80,8 +92,13 @@ def _calls(problem: Problem) -> list:
     if not experts:
         dtype = torch.float8_e4m3fn if problem.dtype == "fp8" else torch.bfloat16
         a, weights = operands(m, n, k, dtype)
-        limit = problem.max_num_imprecise_acc
-        return [partial(tw.matmul, a, b, max_num_imprecise_acc=limit) for b in weights]
+        options = {"max_num_imprecise_acc": problem.max_num_imprecise_acc}
+        if problem.scales == "block":
+            options["a_scale"] = torch.rand(m, k // 128, device="cuda")
+            options["b_scale"] = torch.rand(n // 128, k // 128, device="cuda").T
+        if not problem.k_major:
+            weights = [b.contiguous() for b in weights]
+        return [partial(tw.matmul, a, b, **options) for b in weights]
     random_bf16 = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     owners = torch.randint(experts, (m,), device="cuda")
     arguments = {
@@ -90,7 +107,11 @@ def _calls(problem: Problem) -> list:
         "activation": problem.activation,
         "swiglu_layout": "interleaved" if problem.is_gated else None,
     }
-    a, copies = random_bf16(m, k), copies_for(min(m, experts) * n * k * 2)
+    a = random_bf16(m, k)
+    copies = copies_for(min(m, experts) * n * k * ELEMENT_BYTES[problem.weight_dtype])
+    if problem.weight_dtype == "mxfp4":
+        sets = [random_mxfp4(experts, k, n) for _ in range(copies)]
+        return [partial(tw.matmul, a, b, b_scale=scale, **arguments) for b, scale in sets]
     return [
         partial(tw.matmul, a, random_bf16(experts, n, k).mT, **arguments) for _ in range(copies)
     ]

@@ -51,15 +51,18 @@ def test_known_counts_are_used():
     assert plans[0].block_m < plans[1].block_m
 
 
-@pytest.mark.parametrize(("m", "experts", "block_m"), [(8, 128, 16), (2048, 32, 64), (9000, 8, 16)])
-def test_expected_tiles_match_a_simulation(m, experts, block_m):
+@pytest.mark.parametrize(
+    ("m", "experts", "block_m", "over"),
+    [(8, 128, 16, 0), (2048, 32, 64, 0), (9000, 8, 16, 0), (4096, 64, 128, 64)],
+)
+def test_expected_tiles_match_a_simulation(m, experts, block_m, over):
     problem, choose = Problem(m=m, n=64, k=64, experts=experts), random.Random(0).choices
     total = 0
     for _ in range(50):
         owners = choose(range(experts), k=m)
         counts = tuple(map(owners.count, range(experts)))
-        total += expected_row_tiles(replace(problem, rows_per_expert=counts), block_m)
-    assert expected_row_tiles(problem, block_m) == pytest.approx(total / 50, rel=0.05)
+        total += expected_row_tiles(replace(problem, rows_per_expert=counts), block_m, over)
+    assert expected_row_tiles(problem, block_m, over) == pytest.approx(total / 50, rel=0.05)
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (512, 16384), (9984, 320)])
@@ -67,7 +70,9 @@ def test_all_values_of_m_need_at_most_twelve_kernels(n, k):
     plans = {tw.plan(m, n, k) for m in range(1, 8193, 16)}
     # The number of splits and of programs are a kernel's arguments, and not part of it.
     kernels = {replace(plan, split_k=min(plan.split_k, 2), idle_sms=0) for plan in plans}
-    assert len(kernels) + any(plan.split_k > 1 for plan in plans) <= 12
+    finishers = {plan.stream_k for plan in plans if plan.stream_k or plan.split_k > 1}
+    masks_rows = any((plan.block_m, plan.block_n) == (64, 128) for plan in plans)
+    assert len(kernels) + len(finishers) + masks_rows <= 12
 
 
 @pytest.mark.parametrize(
@@ -116,6 +121,9 @@ def test_scopes_nest_and_a_call_overrides_them():
         ({"block_k": 512, "num_stages": 16}, "num_stages=16 cannot apply: .* shared memory"),
         ({"block_m": 256, "block_n": 256}, "block_n=256 cannot apply: .* registers"),
         ({"batch_invariant": True, "split_k": 2}, "split_k=2 cannot apply: batch-invariant"),
+        ({"batch_invariant": True, "stream_k": True}, "stream_k=True cannot apply: batch-inv"),
+        ({"experts": 8, "stream_k": True}, "the tiles of experts are not streamed"),
+        ({"block_m": 192, "dtype": "fp8"}, "block_m=192 cannot apply: with quantised operands"),
         ({"xcd_swizzle": 8}, "it is for AMD GPUs"),
         ({"target": "h9000"}, "unknown target 'h9000'"),
         ({"dtype": "int8"}, "`dtype` must be one of"),
@@ -156,6 +164,8 @@ def test_the_command_gives_the_fields_as_json(capsys):
     plan = tw.plan(64, 4096, 4096, dtype="fp16", target="a100", split_k=2)
     stored = json.loads(capsys.readouterr().out)
     assert asdict(plan).items() <= stored.items()
+    assert tw.Plan.from_json(stored) == plan
+    del stored["stream_k"]  # as the first release wrote it
     assert tw.Plan.from_json(stored) == plan
     for damage, cause in ({"version": 2}, "version 2"), ({"block_m": None}, "`block_m`"):
         with pytest.raises(tw.UsageError, match=cause):

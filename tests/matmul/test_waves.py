@@ -26,7 +26,7 @@ def test_streamed_tiles_of_any_shape_on_any_number_of_programs():
 @pytest.mark.parametrize("contiguous", ["k", "m and n"])
 def test_a_tile_that_overhangs_writes_only_what_is_its_own(contiguous):
     draw = random.Random(1).randint
-    plan = {"block_m": 128, "block_n": 64, "block_k": 32, "split_k": 1}
+    plan = {"block_m": 32, "block_n": 64, "block_k": 32, "split_k": 1, "persistent": False}
     for _ in range(12):
         m, n = draw(2, 400), 2 * draw(1, 199)
         a, b = randn(2, 400, 64) if contiguous == "k" else randn(2, 64, 400).mT

@@ -117,6 +117,8 @@ def _plan_ranges(problem: Problem, gpu: Gpu, rows: list[int], constraints: Const
         return decide(replace(problem, m=m), gpu, dict(constraints)).plan
 
     def splits(plan: Plan) -> tuple[int, int]:
+        if plan.stream_k:  # where its sums are cut follows from its tile
+            return 0, plan.block_m * plan.block_n
         return plan.split_k, step_count(problem, plan) * plan.block_k if plan.split_k > 1 else 0
 
     def changes(low: int, high: int) -> Iterator[int]:

@@ -172,7 +172,7 @@ def _variant(
         checked=operands.checked_rows is not None,
         mxfp4=mxfp4,
         own_decoding=decodes_mxfp4(problem, plan, gpu),
-        stages=plan.num_stages if mxfp4 or (problem.scales == "block" and not halved) else 0,
+        num_stages=plan.num_stages,
         input_precision="tf32" if problem.dtype == "tf32" and has_tf32(gpu) else "ieee",
         imprecise_products=imprecise_products(problem, plan, gpu),
         halved=halved,

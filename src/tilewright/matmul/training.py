@@ -15,6 +15,7 @@ from tilewright.matmul.operands import Options, describe, wants_tf32
 from tilewright.matmul.planner.choose import decide
 from tilewright.matmul.planner.constraints import Constraints
 from tilewright.matmul.planner.problem import GATED, ceil_div
+from tilewright.matmul.planner.resources import has_two_parts
 from tilewright.matmul.planner.training import THROUGH_ACTIVATION
 from tilewright.matmul.run import run_matmul
 from tilewright.matmul.weight_gradient import run_weight_gradient
@@ -151,8 +152,9 @@ def _job(
 
     def prepare(gpu: Gpu) -> tuple[Job, int]:
         operands = describe(a, b, extras, options, wants_tf32(a))
-        # The epilogue needs the whole sum.
-        plan = decide(operands.problem, gpu, dict(constraints, split_k=1)).plan
+        # The epilogue needs the whole sum, and more registers than a tile of two parts leaves.
+        ranked = decide(operands.problem, gpu, dict(constraints, split_k=1)).ranked
+        plan = min((plan for plan, _ in ranked), key=has_two_parts)
         pieces = ceil_div(operands.sizes.n, plan.block_n // plan.epilogue_subtile)
         return prepare_job(operands, plan, gpu, **training), pieces
 

@@ -11,6 +11,7 @@ from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES
 from tilewright.matmul.planner.resources import (
     has_two_parts,
+    masks_rows,
     needs_finish,
     short_rows,
     smaller_part,
@@ -35,19 +36,13 @@ def copies_weights(operands: Operands, plan: Plan) -> bool:
     return plan.tma and (not operands.stacked or (is_right_operand and plan.block_n > 16))
 
 
-def copies_rows(operands: Operands, plan: Plan) -> bool:
-    """A low tile is often higher than all of `a`, and TMA is slow to fill it with zeros."""
-    is_low = plan.block_m < 128 and operands.problem.dtype != "fp8"
-    return plan.tma and operands.a_copyable and not is_low
-
-
-def stores_tiles(operands: Operands, plan: Plan) -> bool:
-    """Only a loop over tiles earns back a descriptor, and only if no tile is moved `inside`."""
-    problem, (m, n, *_) = operands.problem, operands.sizes
+def _stores_tiles(operands: Operands, plan: Plan) -> bool:
+    """A descriptor costs the host microseconds, which only a large or repeated store earns back."""
+    problem = operands.problem
     is_boxed = not (problem.experts or problem.scatter or needs_finish(problem, plan))
-    is_even = type(m) is type(n) is int and m % plan.block_m == n % plan.block_n == 0
-    is_loop = plan.persistent and not (plan.stream_k or has_two_parts(plan))
-    return is_boxed and is_even and is_loop and operands.out_copyable
+    is_whole = not (plan.stream_k or has_two_parts(plan))
+    is_worthwhile = plan.persistent or plan.block_m >= 128
+    return is_boxed and is_whole and is_worthwhile and operands.out_copyable
 
 
 def windows_for(operands: Operands, plan: Plan, gpu: Gpu, halved: str) -> tuple[Window, ...]:
@@ -58,7 +53,7 @@ def windows_for(operands: Operands, plan: Plan, gpu: Gpu, halved: str) -> tuple[
         return a, b, out, rest
     m, n, k, out_n, batch = operands.sizes
     batches, depth = problem.experts or batch, plan.block_k >> (halved == "depth")
-    if copies_rows(operands, plan):
+    if operands.a_copyable and not masks_rows(problem, plan):
         rows = plan.block_m - smaller_part(plan.block_m)
         a = _window((batches, m, k), strides.a, rows >> (halved == "rows"), depth)
         if few := smaller_part(plan.block_m) or short_rows(problem, plan, gpu):
@@ -69,7 +64,7 @@ def windows_for(operands: Operands, plan: Plan, gpu: Gpu, halved: str) -> tuple[
         columns = plan.block_n >> (stacking(operands) == "halves")
         b = window((batches, n, k // packing), strides.b, columns, depth // packing)
     piece = plan.block_n // plan.epilogue_subtile >> problem.is_gated
-    if stores_tiles(operands, plan) and piece * ELEMENT_BYTES[problem.out_dtype] >= 16:
+    if _stores_tiles(operands, plan) and piece * ELEMENT_BYTES[problem.out_dtype] >= 16:
         out_strides = m * out_n if may_exceed(batches, 1) else 0, out_n, 1
         out = _window((batches, m, out_n), out_strides, plan.block_m, piece)
     return a, b, out, rest

@@ -3,6 +3,7 @@
 Triton's own decoding gives each thread the order of k that the tensor cores want, and so reads
 the weights a byte at a time. Any order gives the same sum if both operands have it. So on Hopper a
 thread decodes 16 adjacent bytes, which share a scale, and the activations are reordered instead.
+Many activations would cost more to reorder, so then the weights are decoded to shared memory.
 """
 
 import triton
@@ -94,9 +95,10 @@ def mxfp4_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: 
     if V.own_decoding:
         _prefetch_scales(extras.b_scale, strides.b_scale, place, columns, k)
     if V.own_decoding and not V.swap_operands:
+        # The weights of the next step are decoded while the tensor cores multiply this step's.
         packed, exponents = _load_weights(b, extras, columns, strides, place, first_step, k, V)
         weights = _decoded(packed, exponents)
-        for step in tl.range(steps, num_stages=V.stages):
+        for step in tl.range(steps, num_stages=V.num_stages):
             a_tile = load_rows(a, rows, strides, place, (first_step + step) * V.block_k, k, V)
             ahead = first_step + tl.minimum(step + 1, steps - 1)
             packed, exponents = _load_weights(b, extras, columns, strides, place, ahead, k, V)

@@ -144,10 +144,7 @@ def block_scales(extras, rows, columns, strides, place, at, k, V: tl.constexpr):
         lines, live = _along(rows[0], V.swap_operands), _along(rows[1], V.swap_operands)
         of_a = _scales(extras.a_scale, strides.a_scale, place[0], lines, live, at, k)
     if V.b_blocks and V.stacked == "" and V.block_n <= _BLOCK:
-        line = place[4] // _BLOCK
-        if V.stages > 0:  # Triton does not pipeline a scalar
-            line += tl.zeros((1, 1), tl.int32)
-        of_b = _scales(extras.b_scale, strides.b_scale, place[1], line, True, at, k)
+        of_b = _scales(extras.b_scale, strides.b_scale, place[1], place[4] // _BLOCK, True, at, k)
     elif V.b_blocks:
         ACROSS: tl.constexpr = not V.swap_operands
         lines, live = _along(columns[0] // _BLOCK, ACROSS), _along(columns[1], ACROSS)

@@ -63,20 +63,16 @@ def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: t
     """The fp32 [block_m, block_n] sum over `steps` blocks of k."""
     rows, columns = rows_of(extras, place, sizes, V), columns_of(place, sizes, V)
     total = zero_sum(V)
-    AHEAD: tl.constexpr = V.stages == 0
-    if (V.a_blocks or V.b_blocks) and AHEAD:
+    if V.a_blocks or V.b_blocks:
         scales = block_scales(extras, rows, columns, strides, place, first_step * V.block_k, k, V)
-    for step in tl.range(steps, num_stages=None if AHEAD else V.stages):
+    for step in range(steps):
         at = (first_step + step) * V.block_k
         a_tile = load_rows(a, rows, strides, place, at, k, V)
         if V.a_blocks or V.b_blocks:
             b_tile = load_columns(b, columns, strides, place, at, k, V)
-            if not AHEAD:
-                scales = block_scales(extras, rows, columns, strides, place, at, k, V)
             factor = scales[0] * scales[1]
             # A step ahead, since Triton pipelines only what the tensor cores read.
-            if AHEAD:
-                scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
+            scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
             total += multiply(a_tile, b_tile, None, V) * factor
         else:
             total = multiply(a_tile, load_columns(b, columns, strides, place, at, k, V), total, V)

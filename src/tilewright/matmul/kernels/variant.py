@@ -34,7 +34,7 @@ class Variant(NamedTuple):
     checked: bool  # the indices are the user's: see indices.py
     mxfp4: bool
     own_decoding: bool  # of mxfp4, in place of Triton's
-    stages: int
+    num_stages: int
     input_precision: str
     imprecise_products: int  # 0 leaves the whole sum to the tensor cores
     halved: str  # "rows", "depth" or "": see halves.py

@@ -24,30 +24,32 @@ class Rates:
     """What no data sheet gives. `python -m benchmarks.matmul --fit` fits these to a sweep."""
 
     math_efficiency: float = 1.0
-    memory_efficiency: float = 1.01
-    seek_bytes: float = 14.6
-    shared_bytes_per_cycle: float = 139.0
-    l2_bytes_per_sm_cycle: float = 53.4
-    load_latency_us: float = 0.915
-    step_us: float = 0.0688  # the barriers of one step
-    promotion_us: float = 0.183
-    promoted_values_us: float = 0.036
-    exposed_by_depth: float = 0.34  # of a promotion, if another product runs meanwhile
+    memory_efficiency: float = 1.05
+    seek_bytes: float = 12.6
+    shared_bytes_per_cycle: float = 150.0
+    l2_bytes_per_sm_cycle: float = 76.3
+    load_latency_us: float = 1.0
+    step_us: float = 0.00255  # the barriers of one step
+    promotion_us: float = 0.106
+    promoted_values_us: float = 0.00106
+    exposed_by_depth: float = 0.0106  # of a promotion, if another product runs meanwhile
     decode_cycles: float = 0.08  # for each narrow weight
-    own_decode_cycles: float = 0.04
-    reorder_cycles: float = 0.04  # for each activation, under swapped mxfp4
-    decode_us: float = 0.2  # from a step's first load of a scale to its first product
-    exposed_by_decoding: float = 1.0  # a program's own time for a step, over the SM's
-    launch_us: float = 0.3
-    fill_us: float = 1.9  # from the launch of a program to its first product
-    write_cycles_per_value: float = 0.0545
-    imbalance_waves: float = 0.0973
-    gather_slowdown: float = 1.15  # of a loop over tiles, which must then carry its rows' pointers
-    finish_us: float = 2.34
-    finish_bytes_per_sm_cycle: float = 5.3
-    split_slowdown: float = 1.07  # what is left unexplained of the time of a split sum
-    sharpness: float = 2.25  # how fully the slowest limit of a wave hides the others
-    own_sharpness: float = 12.0  # the same, among the limits within an SM
+    own_decode_cycles: float = 0.0385
+    reorder_cycles: float = 0.0246  # for each activation, under swapped mxfp4
+    decode_us: float = 0.652  # from a step's first load of a scale to its first product
+    exposed_by_decoding: float = 0.223  # a program's own time for a step, over the SM's
+    zero_fill_cycles_per_byte: float = 0.0577  # of TMA, for rows past the end
+    short_tile_overhead: float = 0.496  # its weights take longer to come than its product
+    narrow_part_slowdown: float = 1.14  # where two warpgroups each take half a part's width
+    fill_us: float = 2.29  # from the launch of a program to its first product
+    write_cycles_per_value: float = 0.0883
+    imbalance_waves: float = 0.0694
+    gather_slowdown: float = 1.13  # of a loop over tiles, which must then carry its rows' pointers
+    finish_us: float = 1.6
+    finish_bytes_per_sm_cycle: float = 3.87
+    split_slowdown: float = 1.05  # what is left unexplained of the time of a split sum
+    sharpness: float = 2.16  # how fully the slowest limit of a wave hides the others
+    own_sharpness: float = 6.64  # the same, among the limits within an SM
 
 
 FITTED = Rates()
@@ -79,8 +81,10 @@ def estimate(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates = FITTED) -> E
     steps = resources.step_count(problem, plan)
     used = 1.0  # the share of a tile's rows that are computed
     if short := resources.short_rows(problem, plan, gpu):
-        used = min(1, expected_row_tiles(problem, short) * short / (row_tiles * plan.block_m))
-    exposed_us = _exposed_us(problem, plan, gpu, ceil_div(tiles, slots), rates)
+        short_tiles = row_tiles - expected_row_tiles(problem, plan.block_m, over=short)
+        parts = expected_row_tiles(problem, short) + short_tiles * rates.short_tile_overhead
+        used = min(1, parts * short / (row_tiles * plan.block_m))
+    exposed_us = _exposed_us(problem, plan, gpu, ceil_div(tiles, slots), used, rates)
     # Memory is slower when a tile takes only a short run of each line of the weights.
     run_bytes = plan.block_k * ELEMENT_BYTES[problem.weight_dtype]
     efficiency = rates.memory_efficiency * run_bytes / (run_bytes + rates.seek_bytes)
@@ -124,7 +128,7 @@ def estimate(problem: Problem, plan: Plan, gpu: Gpu, rates: Rates = FITTED) -> E
         total_us += rates.finish_us + sums_bytes / finish_rate
     if plan.split_k > 1:
         total_us *= rates.split_slowdown
-    return Estimate(total_us + rates.launch_us, max(limits, key=limits.__getitem__), tiles / slots)
+    return Estimate(total_us, max(limits, key=limits.__getitem__), tiles / slots)
 
 
 def _streamed_wave(tiles: int, programs: int, team: int, steps: int) -> _Wave:
@@ -136,9 +140,11 @@ def _streamed_wave(tiles: int, programs: int, team: int, steps: int) -> _Wave:
     return _Wave(1, teams * team, share / steps, 1 + (strips - math.gcd(strips, teams)) / teams)
 
 
-def _exposed_us(problem: Problem, plan: Plan, gpu: Gpu, waves: int, rates: Rates) -> float:
+def _exposed_us(
+    problem: Problem, plan: Plan, gpu: Gpu, waves: int, used: float, rates: Rates
+) -> float:
     """What a tile takes outside its loop over k."""
-    cycles = plan.block_m * plan.block_n * rates.write_cycles_per_value
+    cycles = plan.block_m * used * plan.block_n * rates.write_cycles_per_value
     if resources.needs_finish(problem, plan):
         cycles *= 2
     start_us = rates.fill_us / (waves if plan.persistent else 1)  # it loads ahead across tiles
@@ -158,6 +164,8 @@ def _step_us(
     flops_per_us = gpu.bf16_flops_per_s / gpu.sm_count / 1e6 * _MATH_RATE[problem.dtype]
     weights = plan.block_n * plan.block_k
     math_us = 2 * plan.block_m * used * weights / flops_per_us / rates.math_efficiency
+    if resources.has_two_parts(plan) and plan.num_warps > 4:
+        math_us *= rates.narrow_part_slowdown
     serial_us = rates.step_us
     if problem.weight_dtype != problem.dtype:
         is_own = resources.decodes_mxfp4(problem, plan, gpu)
@@ -166,6 +174,10 @@ def _step_us(
             cycles += plan.block_m * plan.block_k * rates.reorder_cycles
         math_us += cycles / cycles_per_us
         serial_us += math_us * rates.exposed_by_decoding + rates.decode_us
+
+    if plan.tma and not (problem.gather or resources.masks_rows(problem, plan)):
+        zeros = max(0, plan.block_m - problem.m) * plan.block_k * ELEMENT_BYTES[problem.dtype]
+        serial_us += zeros * rates.zero_fill_cycles_per_byte / cycles_per_us
 
     left, right = resources.sides(problem, plan, gpu)
     if resources.uses_warpgroup_mma(problem, plan, gpu):

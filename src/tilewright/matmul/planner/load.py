@@ -6,12 +6,13 @@ import math
 from tilewright.matmul.planner.problem import Problem, ceil_div
 
 
-def expected_row_tiles(problem: Problem, block_m: int) -> float:
+def expected_row_tiles(problem: Problem, block_m: int, over: int = 0) -> float:
+    """With `over`, only the tiles of experts that have more rows than that."""
     if not problem.experts:
         return problem.batch * ceil_div(problem.m, block_m)
     if problem.rows_per_expert is not None:
-        return sum(ceil_div(rows, block_m) for rows in problem.rows_per_expert)
-    return _random_row_tiles(problem.m, problem.experts, block_m)
+        return sum(ceil_div(rows - over, block_m) for rows in problem.rows_per_expert)
+    return _random_row_tiles(problem.m, problem.experts, block_m, over)
 
 
 def expected_weights(problem: Problem) -> float:
@@ -28,15 +29,19 @@ def _busy_experts(m: int, experts: int) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _random_row_tiles(m: int, experts: int, block_m: int) -> float:
+def _random_row_tiles(m: int, experts: int, block_m: int, over: int) -> float:
     """An expert needs one more tile for each multiple of block_m that its binomial count passes."""
-    mean = m / experts
-    spread = math.sqrt(mean * (1 - 1 / experts))
+    mean = m / experts - over
+    spread = math.sqrt(m / experts * (1 - 1 / experts))
     if spread == 0:
-        return ceil_div(m, block_m)
+        return ceil_div(m - over, block_m)
     if spread > block_m:
         return experts * (mean / block_m + 0.5)
+
+    def chance(rows: int) -> float:
+        return math.erfc((rows + 0.5 - mean) / (spread * math.sqrt(2))) / 2
+
     certain = max(0, int((mean - 4 * spread) / block_m))
     doubtful = range((certain + 1) * block_m, int(mean + 4 * spread) + 1, block_m)
-    chances = (math.erfc((rows + 0.5 - mean) / (spread * math.sqrt(2))) / 2 for rows in doubtful)
-    return _busy_experts(m, experts) + experts * (certain + sum(chances))
+    first = experts * chance(0) if over else _busy_experts(m, experts)
+    return first + experts * (certain + sum(map(chance, doubtful)))

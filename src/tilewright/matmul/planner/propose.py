@@ -30,7 +30,8 @@ def propose(problem: Problem, gpu: Gpu, constraints: Mapping[str, Any]) -> Itera
 
 def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[str, Any]) -> Plan:
     # Depth follows k but never m, so that changing m compiles nothing new.
-    covers_k = max(128 if problem.dtype == "fp8" else 64, 1 << (problem.k - 1).bit_length())
+    least = 16 if resources.is_16_bit(problem) else 128 if problem.dtype == "fp8" else 64
+    covers_k = max(least, 1 << (problem.k - 1).bit_length())
     block_k = min(int(tile.depth_bytes / ELEMENT_BYTES[problem.dtype]), covers_k)
     block_k = max(block_k, resources.least_block_k(problem, gpu))
     fields: dict[str, Any] = {
@@ -40,7 +41,8 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
         "num_warps": tile.num_warps,
         "num_stages": min(tile.num_stages, max(3, ceil_div(problem.k, block_k) + 1)),
         "persistent": tile.persistent or any(map(constraints.get, ("idle_sms", "stream_k"))),
-        "tma": resources.has_tma(gpu) and problem.aligned and problem.weight_dtype != "mxfp4",
+        "stream_k": tile.stream_k,
+        "tma": resources.has_tma(gpu) and problem.aligned,
         "fused_scatter": problem.scatter and constraints.get("split_k", 1) == 1,
     }
     if tile.persistent and problem.experts:
@@ -58,11 +60,16 @@ def _first_guess(problem: Problem, gpu: Gpu, tile: Tile, constraints: Mapping[st
         fields |= _amd_fields(problem, gpu, constraints.get("block_m", tile.block_m))
     fields |= constraints
     few_rows = fields["block_m"] < resources.WARPGROUP_LINES <= fields["block_n"]
-    swappable = resources.has_warpgroup_mma(problem, gpu) and problem.weight_dtype != "mxfp4"
+    swappable = resources.has_warpgroup_mma(problem, gpu)
     # Only the left operand can be widened in registers, and not through shared memory.
     widened = problem.weight_dtype != problem.dtype and fields["block_n"] >= 64
-    fields.setdefault("swap_operands", swappable and (few_rows or widened))
-    if fields["persistent"] and not (problem.experts or fields.get("stream_k")):
+    swapped = swappable and (few_rows or widened)
+    if problem.weight_dtype == "mxfp4":
+        is_own = resources.can_decode_mxfp4(problem, gpu)
+        swapped = is_own and fields["block_m"] < 128 <= fields["block_k"] and widened
+        fields["tma"] = constraints.get("tma", fields["tma"] and is_own)
+    fields.setdefault("swap_operands", swapped)
+    if fields["persistent"] and not (problem.experts or fields["stream_k"]):
         fields.setdefault("idle_sms", _spare_sms(problem, gpu, fields))
     return Plan(**fields)
 

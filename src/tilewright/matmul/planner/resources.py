@@ -46,6 +46,10 @@ def sides(problem: Problem, plan: Plan, gpu: Gpu) -> tuple[int, int]:
     return plan.block_m, plan.block_n
 
 
+def is_16_bit(problem: Problem) -> bool:
+    return problem.dtype == problem.weight_dtype and problem.dtype in ("fp16", "bf16")
+
+
 def smaller_part(lines: int) -> int:
     """Triton's tiles are powers of two, so any other is made of two. 0 if it is one."""
     return lines - (1 << lines.bit_length() - 1)
@@ -55,23 +59,35 @@ def has_two_parts(plan: Plan) -> bool:
     return smaller_part(plan.block_m) > 0
 
 
+def masks_rows(problem: Problem, plan: Plan) -> bool:
+    """Whether `a` comes through pointers because it is lower than the tile.
+
+    TMA is slow to fill rows with zeros. But each tile that may go either way is one more kernel.
+    """
+    return is_16_bit(problem) and problem.m < plan.block_m == 64 < plan.block_n
+
+
 def short_rows(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     """How many rows an expert's last tile computes if it has no more, or 0 for always all.
 
     A loop over tiles is pipelined as one, so it cannot choose. Programs that share an SM gain
     little, since the weights of a narrow tile take as long to come as its product.
     """
-    is_plain = problem.dtype == problem.weight_dtype and problem.dtype in ("fp16", "bf16")
     is_large = plan.block_m >= 128 and plan.block_n == 256 and not plan.swap_operands
-    if problem.experts and is_plain and is_large and gpu.arch == "sm_90" and not plan.persistent:
+    is_served = problem.experts and is_16_bit(problem) and gpu.arch == "sm_90"
+    if is_served and is_large and not plan.persistent:
         return smaller_part(plan.block_m) or plan.block_m // 2
     return 0
 
 
+def can_decode_mxfp4(problem: Problem, gpu: Gpu) -> bool:
+    return gpu.arch == "sm_90" and (problem.dtype, problem.weight_dtype) == ("bf16", "mxfp4")
+
+
 def decodes_mxfp4(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
     """Whether the kernel does so itself, as kernels/mxfp4.py describes, and not Triton."""
-    is_served = gpu.arch == "sm_90" and (problem.dtype, problem.weight_dtype) == ("bf16", "mxfp4")
-    return is_served and (plan.block_k >= 128 if plan.swap_operands else plan.block_m >= 128)
+    is_large = plan.block_k >= 128 if plan.swap_operands else plan.block_m >= 128
+    return is_large and can_decode_mxfp4(problem, gpu)
 
 
 def uses_warpgroup_mma(problem: Problem, plan: Plan, gpu: Gpu) -> bool:
@@ -130,8 +146,7 @@ def stage_bytes(problem: Problem, plan: Plan) -> float:
     weight_bytes = ELEMENT_BYTES[problem.weight_dtype]
     if problem.weight_dtype == "mxfp4":
         weight_bytes += 1 / MXFP4_GROUP
-    scale_bytes = 4 * (plan.block_m + plan.block_n) * (problem.scales == "block")
-    return scale_bytes + plan.block_k * (
+    return plan.block_k * (
         plan.block_m * ELEMENT_BYTES[problem.dtype] + plan.block_n * weight_bytes
     )
 
