@@ -44,15 +44,14 @@ def _decoding() -> str:
 
 
 _DECODING = tl.constexpr(_decoding())
+_SECTOR_BYTES = tl.constexpr(32)
 
 
 @triton.jit
 def _reordered(tile):
     """Of each 128, the t-th 32 go to the places that thread t of every four holds."""
-    LINES: tl.constexpr = tile.shape[0]
-    DEPTH: tl.constexpr = tile.shape[1]
-    tile = tile.reshape(LINES, DEPTH // 128, 4, 8, 2, 2).permute(0, 1, 3, 5, 2, 4)
-    return tile.reshape(LINES, DEPTH)
+    by_bits = tile.reshape(tile.shape[0], tile.shape[1] // 128, 4, 8, 2, 2)
+    return by_bits.permute(0, 1, 3, 5, 2, 4).reshape(tile.shape[0], tile.shape[1])
 
 
 @triton.jit
@@ -69,9 +68,8 @@ def _load_weights(b, extras, columns, strides, place, step, k, V: tl.constexpr):
 def _prefetch_scales(scales, strides, place, columns, k):
     """Triton cannot pipeline loads of single bytes, so each step would wait for memory."""
     lines = line_pointers(scales, strides, place[1], tl.where(columns[1], columns[0], 0), 1)
-    SECTOR: tl.constexpr = 32
-    for start in range(0, tl.minimum(k, k // 32 + SECTOR), 4 * SECTOR):
-        at = tl.minimum(start + tl.arange(0, 4) * SECTOR, k // 32 - 1).to(tl.int64)
+    for start in range(0, tl.minimum(k, k // 32 + _SECTOR_BYTES), 4 * _SECTOR_BYTES):
+        at = tl.minimum(start + tl.arange(0, 4) * _SECTOR_BYTES, k // 32 - 1).to(tl.int64)
         pointers = lines + at[None, :] * strides[2]
         tl.inline_asm_elementwise(
             "prefetch.global.L1 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1

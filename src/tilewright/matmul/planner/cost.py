@@ -63,7 +63,7 @@ class Estimate:
 
 
 class _Wave(NamedTuple):
-    count: int
+    repeats: int
     programs: int
     tiles_each: float = 1.0  # under stream-k, a share of one
     sums_each: float = 1.0
