@@ -41,6 +41,17 @@ def test_a_matmul_of_any_sizes(built):
         library(half(2, 3), half(4, 5), half(5))
 
 
+def test_streamed_tiles_give_pythons_bits_for_any_rows(built):
+    b, plan = half(80, 320).T, {"stream_k": True, "block_m": 16, "block_n": 64, "idle_sms": 125}
+
+    def function(a):
+        return tw.matmul(a, b, plan=plan | {"block_k": 32})
+
+    library = built(function, half(40, 320), dynamic={"a": {0: ("rows", range(1, 201))}})
+    for rows in 1, 40, 112, 200:
+        assert_same(function, library, half(rows, 320))
+
+
 def test_experts_and_computed_scales_need_no_callback(built):
     up, down = half(4, 32, 64), half(4, 32, 32)
 

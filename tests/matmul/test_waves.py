@@ -13,9 +13,9 @@ pytestmark = [pytest.mark.any_triton, pytest.mark.usefixtures("cuda")]
 
 def test_streamed_tiles_of_any_shape_on_any_number_of_programs():
     draw = random.Random(0).randint
-    plan = {"stream_k": True, "block_m": 128, "block_n": 64, "block_k": 16}
+    plan = {"stream_k": True, "block_m": 16, "block_n": 64, "block_k": 16}
     for _ in range(25):
-        batch, m, n, k = draw(2, 3), draw(1, 700), 16 * draw(1, 20), 16 * draw(1, 30)
+        batch, m, n, k = draw(2, 3), draw(1, 150), 16 * draw(1, 20), 16 * draw(1, 30)
         a, b, bias = randn(batch, m, k), randn(batch, n, k).mT, randn(n)
         fixed = plan | {"idle_sms": draw(0, 131), "group_m": draw(1, 9)}
         result = tw.matmul(a, b, bias=bias, plan=fixed)

@@ -21,6 +21,7 @@ from tilewright.matmul.operands import Operands, is_one, may_exceed
 from tilewright.matmul.planner.plan import Plan
 from tilewright.matmul.planner.problem import ELEMENT_BYTES, SCALE_BLOCK, Problem, ceil_div
 from tilewright.matmul.planner.resources import (
+    MOST_SUMS,
     decodes_mxfp4,
     halving,
     has_tf32,
@@ -132,8 +133,7 @@ def _finish_stream(
     fixed = *sizes, *_STREAMED_PIECE, *_ending(variant)
     pieces = streamed * (area // math.prod(_STREAMED_PIECE))
     launcher = Launcher(finish_stream_kernel, gpu, pieces, fixed, _for_finish)
-    # A sum's slot is the index of its tile, plus that of the first program in its team.
-    return allocator((programs + streamed, area), torch.float32), launcher
+    return allocator((programs, MOST_SUMS, area), torch.float32), launcher
 
 
 def _ending(variant: Variant) -> tuple[str, bool, bool]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from tilewright.matmul.kernels.epilogue import finished
 from tilewright.matmul.kernels.indices import indexed_rows, store_rows
 from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs
-from tilewright.matmul.kernels.schedule import expert_sizes, grouped_order, stream_shares
+from tilewright.matmul.kernels.schedule import expert_sizes, grouped_order, stream_shares, sum_slot
 
 
 @triton.jit(do_not_specialize=["m", "experts", "split_k"])
@@ -74,7 +74,10 @@ def finish_stream_kernel(
     end = tl.cdiv((strip + 1) * steps, share)
     for first in range(strip * steps // share, end, 4):
         for ahead in tl.static_range(4):  # four loads in flight
-            slot = (first + ahead) * team + index
+            program = (first + ahead) * team + index % team
+            slot = sum_slot(program, strip - (first + ahead) * share // steps)
+            # It is in range already, but by arithmetic that `tilewright prove` cannot follow.
+            slot = tl.minimum(tl.maximum(slot, 0), sum_slot(programs, -1))
             mask = (live & (first + ahead < end))[:, None]
             total += tl.load(pointers + slot * pieces * (ROWS * COLUMNS), mask=mask, other=0.0)
     result = finished(total, extras, rows, live, out.dtype.element_ty, ACTIVATION)

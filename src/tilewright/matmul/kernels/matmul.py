@@ -10,11 +10,13 @@ from tilewright.matmul.kernels.operands import inside, moved
 from tilewright.matmul.kernels.overlap import admit_next_kernel, await_inputs, prefetch_weights
 from tilewright.matmul.kernels.product import product_in_parts, product_of_halves, tile_product
 from tilewright.matmul.kernels.schedule import (
+    MOST_SUMS,
     expert_sizes,
     find_expert,
     first_tile,
     grouped_order,
     stream_shares,
+    sum_slot,
 )
 from tilewright.matmul.kernels.variant import streamed, with_rows
 
@@ -101,14 +103,16 @@ def _stream(
     own_strips = strips - (whole + (strips - 1) * team + program % team >= tiles).to(tl.int32)
     start = program // team * share
     end = tl.minimum(start + share, own_strips * steps)
-    for strip in range(start // steps, tl.where(start < end, tl.cdiv(end, steps), 0)):
-        index = strip * team + program % team
-        own = _locate(whole + index, row_tiles, sizes[0], sizes[1], 1, group_m, None, V)[0]
+    met = tl.where(start < end, tl.cdiv(end, steps) - start // steps, 0)
+    for index in range(tl.minimum(met, MOST_SUMS)):
+        strip = start // steps + index
+        tile = whole + strip * team + program % team
+        own = _locate(tile, row_tiles, sizes[0], sizes[1], 1, group_m, None, V)[0]
         place, first_step = inside(own, sizes, V), tl.maximum(start - strip * steps, 0)
         count = tl.minimum(end - strip * steps, steps) - first_step
         tl.assume(count > 0)
         total = _product(a, b, extras, strides, place, sizes, k, first_step, count, V)
-        sums = partials + (program // team * team + index) * (V.block_m * V.block_n)
+        sums = partials + sum_slot(program, index) * (V.block_m * V.block_n)
         write_tile(total, sums, extras, strides, place, own, sizes, first_step, STREAMED)
 
 

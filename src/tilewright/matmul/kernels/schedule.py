@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tilewright.matmul.planner.resources import LEAST_SHARE
+from tilewright.matmul.planner import resources
 
-_LEAST_SHARE = tl.constexpr(LEAST_SHARE)
+_LEAST_SHARE, MOST_SUMS = tl.constexpr(resources.LEAST_SHARE), tl.constexpr(resources.MOST_SUMS)
 
 
 @triton.jit
@@ -72,4 +72,11 @@ def stream_shares(tiles, programs, row_tiles, group_m, steps):
     whole = tiles // programs * programs
     team = tl.minimum(tl.minimum(row_tiles, group_m), programs)
     strips = tl.cdiv(tiles - whole, team)
-    return whole, team, strips, tl.maximum(tl.cdiv(strips * steps, programs // team), _LEAST_SHARE)
+    share = tl.maximum(tl.cdiv(strips * steps, programs // team), tl.minimum(steps, _LEAST_SHARE))
+    return whole, team, strips, share
+
+
+@triton.jit
+def sum_slot(program, index):
+    """Where a program leaves the sum for the `index`-th tile that its run meets."""
+    return program * MOST_SUMS + index

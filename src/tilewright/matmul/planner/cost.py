@@ -135,7 +135,7 @@ def _streamed_wave(tiles: int, programs: int, team: int, steps: int) -> _Wave:
     """What `stream_shares` in kernels/schedule.py comes to."""
     team = min(team, programs)
     strips = ceil_div(tiles, team)
-    share = max(ceil_div(strips * steps, programs // team), resources.LEAST_SHARE)
+    share = max(ceil_div(strips * steps, programs // team), min(steps, resources.LEAST_SHARE))
     teams = ceil_div(strips * steps, share)
     return _Wave(1, teams * team, share / steps, 1 + (strips - math.gcd(strips, teams)) / teams)
 

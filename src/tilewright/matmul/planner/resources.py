@@ -17,6 +17,7 @@ _BOOKKEEPING_BYTES = 2 * KIB  # barriers, and the scratch of reductions
 _ADDRESS_REGISTERS = 40
 WARPGROUP_LINES = 64
 LEAST_SHARE = 4  # of steps, under stream-k: fewer would not repay writing their sum
+MOST_SUMS = 3  # a program's share is at most two tiles' steps, and so meets at most three tiles
 
 
 def has_tma(gpu: Gpu) -> bool:
