@@ -148,7 +148,7 @@ def draw(rng: random.Random, sizes: list[tuple[int, int]], kind: str) -> Layer:
     return Layer(hidden, inner, experts, top_k, round(2 ** rng.uniform(0, 13)), kind)
 
 
-def drawn(seed: int, count: int = 20) -> bool:
+def drawn(seed: int, count: int = 30) -> bool:
     from benchmarks.matmul import vllm_peer
 
     rng, sizes = random.Random(seed), sorted(s for s in vllm_peer.tuned_configs() if s[0] >= 8)
