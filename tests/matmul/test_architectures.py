@@ -47,6 +47,9 @@ def main():
         compiled = compile_problem(problem, decide(problem, h100, {"block_m": 64}).plan, h100, True)
         assert "call.uni" not in compiled.asm["ptx"]
         assert not re.search(r"ttg.local_load.*bf16", compiled.asm["ttgir"])
+        problem = Problem(m=64, n=64, k=16, activation="swiglu", k_major=False)
+        compiled = compile_problem(problem, decide(problem, h100, {"block_m": 64}).plan, h100, True)
+        assert compiled.asm["ttir"].count("tt.dot ") == 2  # the gates, and their partners
 
 
 if __name__ == "__main__":

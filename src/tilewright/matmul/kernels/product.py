@@ -84,7 +84,9 @@ def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: t
 def product_of_halves(a, b, extras, strides, place, sizes, k, first_step, steps, V: tl.constexpr):
     """One copy cannot lay gates beside their partners as the tensor cores need: each has a sum."""
     rows, to_gates = rows_of(extras, place, sizes, V), moved(place, 0, -(place[4] // 2))
-    gates = tl.zeros((V.block_m, V.block_n // 2), tl.float32)
+    HEIGHT: tl.constexpr = V.block_m
+    WIDTH: tl.constexpr = V.block_n // 2
+    gates = tl.zeros((HEIGHT, WIDTH), tl.float32)
     partners = gates
     for step in range(steps):
         at = (first_step + step) * V.block_k
