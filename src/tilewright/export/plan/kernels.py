@@ -1,5 +1,6 @@
 """Compiles every kernel of a program, and finds out what each does with its arguments."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -75,6 +76,10 @@ def build_kernels(program: Program) -> Binaries:
             cause = getattr(error, "error_message", None) or str(error.__cause__ or error)
             return (cause.strip() or type(error).__name__).splitlines()[-1]
 
+    # A function's first hash parses it, and Python 3.11's `ast.parse` can fail on two threads.
+    for kernel in found:
+        with contextlib.suppress(Exception):  # building it will say why
+            kernel.source.hash()
     required_first = sorted(found, key=lambda kernel: kernel not in found[kernel][0].required)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return dict(zip(required_first, pool.map(attempt, required_first), strict=True))
