@@ -65,7 +65,7 @@ class Prompt(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model, {id(each): each for each in model.parameters()})
         self.model.set_attn_implementation("unmasked")
 
     def forward(self, ids):
