@@ -2,16 +2,18 @@
 
 import argparse
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import tilewright
-from tilewright.cli import check, completion, doctor, export, plan, profile, prove, record, trace
 from tilewright.findings.render import paragraph, printable
 from tilewright.processes.exit_code import ExitCode
 from tilewright.support.errors import TilewrightError
+
+_COMMANDS = "check", "prove", "trace", "record", "plan", "profile", "export", "doctor"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,22 +21,24 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(wanted: str | None = None) -> argparse.ArgumentParser:
+    """If a command is `wanted`, the others are left out, since they take time to import."""
     root = _Parser(
         prog="tilewright", description="A workbench for Triton GPU kernels.", allow_abbrev=False
     )
     root.add_argument("--version", action="version", version=f"%(prog)s {tilewright.__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
     add_parser = functools.partial(commands.add_parser, allow_abbrev=False)
-    for command in check, prove, trace, record, plan, profile, export, doctor:
-        command.add_command(add_parser)
-    completion.add_command(add_parser, root)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        importlib.import_module(f"{__name__}.{name}").add_command(add_parser)
+    importlib.import_module(f"{__name__}.completion").add_command(add_parser, root)
     return root
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
-    flags = parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    flags = parser(words[0] if words else None).parse_args(words)
     try:
         return int(flags.run(flags))
     except TilewrightError as error:
