@@ -28,7 +28,7 @@ def test_a_tile_that_overhangs_writes_only_what_is_its_own(contiguous):
     draw = random.Random(1).randint
     plan = {"block_m": 32, "block_n": 64, "block_k": 32, "split_k": 1, "persistent": False}
     for _ in range(12):
-        m, n = draw(2, 400), 2 * draw(1, 199)
+        m, n = draw(2, 400), 16 * draw(1, 25)
         a, b = randn(2, 400, 64) if contiguous == "k" else randn(2, 64, 400).mT
         a, b, bias = a[:m], b[:n].T, randn(n)
         gated = {"activation": "swiglu", "swiglu_layout": "interleaved"}

@@ -90,7 +90,9 @@ def prepare_job(operands: Operands, plan: Plan, gpu: Gpu, **training: Any) -> Jo
     least, most = (symbolic.minimum, symbolic.maximum) if symbolic.active() else (min, max)
     programs = program_count(problem, plan, gpu, (m, n, batch), least)
     steps = most(1, ceil_div(k, plan.block_k * plan.split_k))
-    variant = _variant(operands, plan, gpu, windows, halved, steps)._replace(**training)
+    variant = _variant(operands, plan, gpu, windows, halved, steps)
+    if training:  # its epilogues mask only rows
+        variant = variant._replace(moves_columns=False, **training)
     options: dict[str, Any] = {"num_warps": plan.num_warps, "num_stages": plan.num_stages}
     if problem.batch_invariant:
         # Whether a multiply and an add are fused may differ from one tile shape to another.
@@ -147,6 +149,8 @@ def _variant(
     a_rank, b_rank, out_rank = (len(window["shape"]) if window else 0 for window in windows[:3])
     mxfp4 = problem.weight_dtype == "mxfp4"
     clipped_by_tma = a_rank > 0 and b_rank > 0 and not mxfp4  # its scales come through pointers
+    b_blocks, n = len(operands.strides.b_scale) == 3 and not mxfp4, operands.sizes.n
+    is_movable = type(n) is int and n % 32 == 0 and not b_blocks  # it must stay aligned
     return Variant(
         block_m=plan.block_m,
         block_n=plan.block_n,
@@ -163,6 +167,7 @@ def _variant(
         a_descriptor=a_rank,
         b_descriptor=b_rank,
         out_descriptor=out_rank,
+        moves_columns=b_rank > 0 and out_rank == 0 and is_movable,
         a_k_major=is_one(operands.strides.a[2]),
         b_k_major=is_one(operands.strides.b[2]),
         even_k=clipped_by_tma or (type(k) is int and steps * plan.block_k * plan.split_k == k),
@@ -180,7 +185,7 @@ def _variant(
         overlap_launch=overlaps_launches(gpu),
         prefetch_depth=_prefetch_depth(problem, plan),
         a_blocks=len(operands.strides.a_scale) == 3,
-        b_blocks=len(operands.strides.b_scale) == 3 and not mxfp4,
+        b_blocks=b_blocks,
     )
 
 

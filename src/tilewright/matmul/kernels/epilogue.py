@@ -48,10 +48,10 @@ def _write_piece(tile, column, out, extras, strides, place, own, sizes, split, V
         tile += _vector(extras.bias, strides.bias, weight, in_b, wanted)[None, :]
 
     if V.partial == "streamed":
-        store_rows(out, tile, rows - own[2], live, column - own[4], V.block_n)
+        store_rows(out, tile, rows - own[2], live, column - own[4], V.block_n, first_column=0)
     elif V.partial == "split":
         slots = (batch.to(tl.int64) * m + rows) * split_k + split
-        store_rows(out, tile, slots, live, column, n, own[4])
+        store_rows(out, tile, slots, live, column, n, own[4] if V.moves_columns else None)
     elif V.stage == "backward":
         through_activation(tile, out, rows, live, column, m, n, V)
     else:
@@ -66,7 +66,8 @@ def _write_piece(tile, column, out, extras, strides, place, own, sizes, split, V
             result = finished(tile, extras, rows, live, out.dtype.element_ty, ACTIVATION)
             first = batch.to(tl.int64) * m
             targets, live = indexed_rows(extras.scatter, rows, live, m if V.checked else None)
-            store_rows(out, result, first + targets, live, column, out_n, first_column)
+            start = first_column if V.moves_columns else None
+            store_rows(out, result, first + targets, live, column, out_n, start)
         else:
             result = finished(tile, extras, rows, live, out.dtype, ACTIVATION)
             if V.out_descriptor == 3:

@@ -66,8 +66,10 @@ def _assert_permutation(scatter, marks, rows, m):
 
 
 @triton.jit
-def store_rows(out, tile, rows, live, column, width, first_column=0):
+def store_rows(out, tile, rows, live, column, width, first_column=None):
     columns = column + tl.arange(0, tile.shape[1])
     pointers = (out + rows.to(tl.int64) * width)[:, None] + columns[None, :]
-    wanted = (columns >= first_column) & (columns < width)
+    wanted = columns < width
+    if first_column is not None:
+        wanted &= columns >= first_column
     tl.store(pointers, tile, mask=live[:, None] & wanted[None, :])

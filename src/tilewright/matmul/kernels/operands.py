@@ -118,8 +118,8 @@ def inside(own, sizes, V: tl.constexpr):
     if V.a_descriptor > 0 and V.out_descriptor == 0:
         end = sizes[0] if V.a_k_major else tl.cdiv(sizes[0], 16) * 16  # a box starts aligned
         row = tl.minimum(row, tl.maximum(end - V.block_m, 0))
-    if V.b_descriptor > 0 and V.out_descriptor == 0 and not (V.b_blocks or V.stage != ""):
-        last = tl.maximum(tl.cdiv(sizes[1], 32) * 32 - V.block_n, 0)
+    if V.moves_columns:
+        last = tl.maximum(sizes[1] - V.block_n, 0)
         column = tl.multiple_of(tl.minimum(column, last), min(V.block_n, 32))
     return batch, weight, row, row_end, column
 

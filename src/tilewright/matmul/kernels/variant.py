@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     a_descriptor: int  # the rank of the TMA descriptor; 0 for a pointer
     b_descriptor: int
     out_descriptor: int
+    moves_columns: bool  # a tile that overhangs n is moved back: see `inside` in operands.py
     a_k_major: bool
     b_k_major: bool
     even_k: bool  # no step runs past k

@@ -186,8 +186,8 @@ def registers(problem: Problem, plan: Plan, gpu: Gpu) -> int:
         left, right = sides(problem, plan, gpu)
         short = min(left, plan.num_warps // 4 * WARPGROUP_LINES or left) * right
         values += short * (2 if halving(problem, plan, gpu) == "depth" else 1)
-    if not problem.aligned:
-        values += (plan.block_m + plan.block_n) * plan.block_k
+    if not problem.aligned:  # each element is loaded alone, and has a 64-bit pointer
+        values += 2 * (plan.block_m + plan.block_n) * plan.block_k
     return values // threads + _ADDRESS_REGISTERS
 
 

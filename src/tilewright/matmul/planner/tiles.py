@@ -35,7 +35,7 @@ _HOPPER = (
     Tile(192, 128, 128, 4, 5),
     Tile(128, 256, 128, 8, 4, persistent=True),
 )
-# For other dtypes, and for Blackwell.
+# For other dtypes and widths, and for Blackwell.
 _WARPGROUP = (
     Tile(16, 64, 512, 4, 5, splittable=True),
     Tile(32, 64, 512, 4, 4),
@@ -129,6 +129,8 @@ def tiles_for(problem: Problem, gpu: Gpu) -> tuple[Tile, ...]:
     if promotes_sums(problem, gpu):
         return _PROMOTED_FP8
     # Stacked weights that are contiguous along n take two products, as a tile of two parts does.
-    if is_hopper and is_16_bit(problem) and (problem.k_major or not problem.is_gated):
+    # Such a tile is stored through pointers, and spills unless Triton can vectorise that.
+    allows_parts = (problem.k_major or not problem.is_gated) and problem.out_n % 16 == 0
+    if is_hopper and is_16_bit(problem) and allows_parts:
         return _HOPPER_RAGGED if problem.experts else _HOPPER
     return _WARPGROUP_RAGGED if problem.experts else _WARPGROUP
