@@ -55,3 +55,20 @@ def test_scales_of_another_shape_are_named():
         tw.matmul(randn(4, 256), b, b_scale=scale.T)
     with pytest.raises(tw.UsageError, match="block_k=512 cannot apply"):
         tw.matmul(randn(4, 256), b, b_scale=scale, plan={"block_k": 512})
+
+
+def test_batch_invariant_tiles_agree_whether_or_not_they_are_halved():
+    a, scales = randn(130, 512, dtype=torch.float8_e4m3fn), torch.rand(130, 4).cuda()
+    b, b_scale, _ = random_blocks(k=512, n=128)
+    options = {"a_scale": scales, "b_scale": b_scale, "out_dtype": torch.float32}
+    whole, by_rows, by_depth = (
+        tw.matmul(
+            a, b, batch_invariant=True, plan=plan | {"block_n": 128, "num_warps": 4}, **options
+        )
+        for plan in (
+            {"block_m": 64, "block_k": 128},
+            {"block_m": 128, "block_k": 128},
+            {"block_m": 64, "block_k": 256},
+        )
+    )
+    assert torch.equal(whole, by_rows) and torch.equal(whole, by_depth)

@@ -73,7 +73,8 @@ def tile_product(a, b, extras, strides, place, sizes, k, first_step, steps, V: t
             factor = scales[0] * scales[1]
             # A step ahead, since Triton pipelines only what the tensor cores read.
             scales = block_scales(extras, rows, columns, strides, place, at + V.block_k, k, V)
-            total += multiply(a_tile, b_tile, None, V) * factor
+            # Fused even in batch-invariant mode, as in halves.py.
+            total = tl.fma(multiply(a_tile, b_tile, None, V), factor, total)
         else:
             total = multiply(a_tile, load_columns(b, columns, strides, place, at, k, V), total, V)
         total = awaited(total, V)
