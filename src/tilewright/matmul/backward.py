@@ -98,8 +98,14 @@ class _Linear(Function):
             )
         to_a, to_b = steps[0](grad, b.mT) if wanted[0] else None, None
         if wanted[1]:
-            to_b = steps[1](grad.mT, a).mT if b.stride(-2) == 1 else steps[1](a.mT, grad)
+            to_b = steps[1](*_factors_for(b, a, grad))
+            to_b = to_b.mT if b.stride(-2) == 1 else to_b
         return to_a, to_b, steps[2](grad) if wanted[2] else None, None, None
+
+
+def _factors_for(b: Tensor, a: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the gradient of `b`, or of its transpose if that is how `b` lies in memory."""
+    return (grad.mT, a) if b.stride(-2) == 1 else (a.mT, grad)
 
 
 def _steps(
@@ -111,7 +117,7 @@ def _steps(
         job = plan_job(gpu, left, right, _NO_EXTRAS, plain, ())
         return lambda left, right: run_job(job, left, right, _NO_EXTRAS)
 
-    to_b = (grad.mT, a) if b.stride(-2) == 1 else (a.mT, grad)
+    to_b = _factors_for(b, a, grad)
     to_bias: Any = None
     if wanted[2] and grad.dim() == 2 and bias.shape == grad.shape[1:] and len(grad) <= MAX_ROWS:
         to_bias = column_summer(gpu, grad, bias.dtype)

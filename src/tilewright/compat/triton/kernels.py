@@ -142,9 +142,8 @@ def refused_by_target(error: BaseException) -> tuple[str, Frame] | None:
     """The kernel's name and its launch, if `error` is of a compile that another GPU would pass."""
     if _FAILED not in vars(error):
         return None
-    source, options, launched_at = vars(error).pop(
-        _FAILED
-    )  # enclosing checks are told by the first
+    # It is taken off the error, since enclosing checks are told by the first.
+    source, options, launched_at = vars(error).pop(_FAILED)
     for backend in map(make_backend, _OTHER_TARGETS):
         with contextlib.suppress(Exception):
             given = backend.parse_options({"num_warps": options.num_warps, "debug": options.debug})

@@ -122,16 +122,21 @@ def imprecise_products(problem: Problem, plan: Plan, gpu: Gpu) -> int:
     """How many products go into the short accumulator at a time; 0 for no limit."""
     if not promotes_sums(problem, gpu):
         return 0
-    limit = 1 << problem.max_num_imprecise_acc.bit_length() - 1
     if problem.scales == "block":
         return min(SCALE_BLOCK, plan.block_k)
+    limit = 1 << problem.max_num_imprecise_acc.bit_length() - 1
     return min(limit, 128 if problem.batch_invariant else plan.block_k)
+
+
+def may_halve(problem: Problem) -> bool:
+    """A product in halves needs TMA to load both operands, along k."""
+    return problem.k_major and not problem.gather
 
 
 def halving(problem: Problem, plan: Plan, gpu: Gpu) -> str:
     """Whether a promoted product is made in halves of its "rows" or "depth", if TMA loads `a`."""
     products, (left, right) = imprecise_products(problem, plan, gpu), sides(problem, plan, gpu)
-    is_boxed = plan.tma and problem.k_major and not problem.gather
+    is_boxed = plan.tma and may_halve(problem)
     if not (products and is_boxed and uses_warpgroup_mma(problem, plan, gpu)):
         return ""
     at_once = plan.num_warps // 4 * WARPGROUP_LINES

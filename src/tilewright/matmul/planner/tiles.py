@@ -8,7 +8,12 @@ from dataclasses import dataclass
 
 from tilewright.hardware import Gpu
 from tilewright.matmul.planner.problem import Problem
-from tilewright.matmul.planner.resources import has_warpgroup_mma, is_16_bit, promotes_sums
+from tilewright.matmul.planner.resources import (
+    has_warpgroup_mma,
+    is_16_bit,
+    may_halve,
+    promotes_sums,
+)
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def tiles_for(problem: Problem, gpu: Gpu) -> tuple[Tile, ...]:
         # With the pointers of gathered rows, the last has too many registers to share an SM.
         return _MXFP4[:-1] if problem.gather else _MXFP4
     if problem.scales == "block":
-        is_halved = is_hopper and problem.dtype == "fp8" and problem.k_major and not problem.gather
+        is_halved = is_hopper and problem.dtype == "fp8" and may_halve(problem)
         return _BLOCK_SCALED_HALVES if is_halved else _BLOCK_SCALED
     if problem.dtype == "fp32" or not problem.aligned:
         return _THROUGH_REGISTERS[:-1]  # the widest would spill
