@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import statistics
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import triton
 
 import tilewright as tw
@@ -22,6 +24,7 @@ from tilewright.compat import virtual_gpu
 
 _SCALES = {"tiny": 1 / 8, "test": 1 / 8, "real": 1}
 _ROUNDS = 7
+_COMPILING = "recompile", "autotune"
 
 
 def profile_of_a_step(
@@ -45,14 +48,23 @@ def _wall_ns(step: Callable[[], object]) -> float:
     return statistics.median(workloads.timed(step, "cuda") for _ in range(_ROUNDS)) * 1e9
 
 
+def compile_ahead(flags: argparse.Namespace, name: str) -> None:
+    """Fills the caches, so that the process that is timed has the GPU for less long."""
+    if (script := planted.load(name)).KIND not in _COMPILING:
+        for cured in False, True:
+            profile_of_a_step(script, cured, _SCALES[flags.size]).diagnose()
+
+
 def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
     script, scale = planted.load(name), _SCALES[flags.size]
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TRITON_CACHE_DIR"] = folder  # or a recompile would cost nothing
+        if script.KIND in _COMPILING:  # or a recompile would cost nothing
+            os.environ["TRITON_CACHE_DIR"] = folder
         target = flags.target if where == "predicted" else None
         slow, cured = (profile_of_a_step(script, each, scale, target) for each in (False, True))
         first = slow.advice[0] if slow.advice else None
         found = {
+            "first": first and (first.kind, first.line),
             "named": bool(first)
             and (first.kind, first.file, first.line) == planted.cause_of(script),
             "twin": [each.kind for each in cured.advice],
@@ -82,7 +94,7 @@ def _launches(size: str) -> Iterator[tuple[str, Callable[[], object]]]:
         yield name, build("cuda", *sizes[size]).launch
     for name in planted.NAMES:
         script = planted.load(name)
-        if script.KIND not in ("fuse", "graph", "host-wait", "recompile", "autotune"):
+        if script.KIND not in ("fuse", "graph", "host-wait", *_COMPILING):
             yield name, script.build(False, _SCALES[size])
             yield f"{name}, cured", script.build(True, _SCALES[size])
 
@@ -122,13 +134,25 @@ def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]
     return found
 
 
-def training_step(flags: argparse.Namespace, name: str, mode: str, where: str) -> float:
+def predicted_step(flags: argparse.Namespace, name: str, mode: str) -> float:
     """In milliseconds."""
-    if where == "measured":
-        (step := training.step_of(name, mode, flags.size))()
-        return _wall_ns(step) / 1e6
+    torch.set_num_threads(1)  # there is a process on each core
     with tw.profile(target=flags.target):
         step = training.step_of(name, mode, flags.size)
     with tw.profile(target=flags.target) as profile:
         step()
     return profile.step.time_ns / 1e6
+
+
+def measured_steps(flags: argparse.Namespace, *names: str) -> list[tuple[float, float, float]]:
+    """Milliseconds: with no profile, as a profile on the GPU reports them, and under that one."""
+    found = []
+    for name, mode in itertools.product(names, training.BATCHES):
+        (step := training.step_of(name, mode, flags.size))()
+        plain_ns = _wall_ns(step)
+        with tw.profile():  # which names the modules and the lines
+            step()
+        with tw.profile() as profile:
+            slowed_s = workloads.timed(step, "cuda")
+        found.append((plain_ns / 1e6, profile.step.time_ns / 1e6, slowed_s * 1e3))
+    return found

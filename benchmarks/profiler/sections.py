@@ -1,22 +1,21 @@
-"""Chooses the sections, gives each measurement a fresh process, and prints the tables."""
+"""Chooses the sections, and prints their tables."""
 
 import argparse
 import csv
 import itertools
-import json
 import os
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+
+from benchmarks.profiler.processes import TIMEOUT_S, measure, predictions, run_here, side_by_side
 
 # The cells of a row, and whether it meets its target. None is a row that has no target.
 Rows = Iterator[tuple[tuple[object, ...], bool | None]]
 
 _COMMAND = [sys.executable, str(Path(__file__).parents[1] / "profile.py")]
-_TIMEOUT_S = 900
 _NCU = {
     "bytes": [f"l1tex__t_bytes_pipe_lsu_mem_global_op_{op}.sum" for op in ("ld", "st", "red")],
     "distinct_bytes": ["dram__bytes.sum"],
@@ -29,16 +28,9 @@ _NCU = {
 
 
 def _child(flags: argparse.Namespace, *words: str) -> list[str]:
+    """A command for ncu to run."""
     options = (f"--{name}={getattr(flags, name)}" for name in ("size", "seeds", "target"))
     return [*_COMMAND, *options, "--child", *words]
-
-
-def measure(flags: argparse.Namespace, *words: str) -> Any:
-    """Profilers leave state behind in a process, so none shares one with another."""
-    done = subprocess.run(
-        _child(flags, *words), stdout=subprocess.PIPE, text=True, check=True, timeout=_TIMEOUT_S
-    )
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def counts(flags: argparse.Namespace) -> Rows:
@@ -95,7 +87,7 @@ def ncu(flags: argparse.Namespace) -> Rows:
     options = ["--clock-control", "none", "--csv", "--print-units", "base", "--metrics", names]
     chosen = ["-k", "regex:^(add|softmax|layernorm|matmul|attention|scatter)_kernel$"]
     command = ["ncu", *options, *chosen, *_child(flags, "once", "none")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
     if "ERR_NVGPUCTRPERM" in done.stdout + done.stderr:
         yield ("ncu may not read this GPU's counters", "", "", "", ""), None
         return
@@ -125,9 +117,13 @@ def advice(flags: argparse.Namespace) -> Rows:
         ("script", "profile", "cause named first", "twin's advice", "saves us", "saved over that"),
         None,
     )
-    for name in UNSEEN + NAMES:
-        places = ("predicted", "measured")[: 1 + _has_gpu()]
-        runs = {where: measure(flags, "advice", name, where) for where in places}
+    names = [name for name in UNSEEN + NAMES if name in (flags.only or [name])]
+    predicted = predictions(flags, [("advice", name, "predicted") for name in names])
+    side_by_side(flags, [("compile_ahead", name) for name in names if _has_gpu()])
+    for name, prediction in zip(names, predicted, strict=True):
+        runs = {"predicted": prediction}
+        if _has_gpu():
+            runs["measured"] = measure(flags, "advice", name, "measured")
         saved_ns = runs.get("measured", {}).get("saved_ns")
         for where, run in runs.items():
             ratio = saved_ns / run["saves_ns"] if saved_ns and run["saves_ns"] else None
@@ -164,7 +160,7 @@ def sectors(flags: argparse.Namespace) -> Rows:
         ",".join([*metrics.values(), copies]),
     ]
     command = ["ncu", *options, "-k", f"regex:^({kernels})$", *_child(flags, "launch_each")]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=True)
     lines = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
     read = {(int(x["ID"]), x["Metric Name"]): x["Metric Value"].replace("n/a", "0") for x in lines}
     yield ("kernel", "access", "sector use", "ncu"), None
@@ -181,15 +177,16 @@ def sectors(flags: argparse.Namespace) -> Rows:
 def step(flags: argparse.Namespace) -> Rows:
     from benchmarks.profiler.training import BATCHES, FITTED, UNSEEN
 
-    yield ("model", "mode", "predicted ms", "measured ms"), None
-    for name, mode in itertools.product(UNSEEN | FITTED, BATCHES):
-        ours = measure(flags, "training_step", name, mode, "predicted")
-        real = _has_gpu() and measure(flags, "training_step", name, mode, "measured")
-        cells = name + " (fitted)" * (name in FITTED), mode, f"{ours:.1f}"
-        yield (
-            (*cells, f"{real:.1f}" if real else "no GPU"),
-            abs(ours / real - 1) <= 0.3 if real else None,
-        )
+    yield ("model", "mode", "predicted ms", "measured ms", "a profile's figure", "under it"), None
+    names = [name for name in UNSEEN | FITTED if name in (flags.only or [name])]
+    cases = list(itertools.product(names, BATCHES))
+    predicted = predictions(flags, [("predicted_step", *case) for case in cases])
+    measured = iter(measure(flags, "measured_steps", *names) if _has_gpu() else ())
+    for (name, mode), ours in zip(cases, predicted, strict=True):
+        real = next(measured, None)
+        cells = [f"{each:.1f}" for each in real] if real else ["no GPU", "", ""]
+        label = name + " (fitted)" * (name in FITTED)
+        yield (label, mode, f"{ours:.1f}", *cells), real and abs(ours / real[0] - 1) <= 0.3
 
 
 SECTIONS: dict[str, Callable[[argparse.Namespace], Rows]] = {
@@ -220,16 +217,14 @@ def main() -> int:
     parser.add_argument("--size", choices=("tiny", "test", "real"), default="real")
     parser.add_argument("--seeds", type=int, default=5, help="for each kind of random kernel")
     parser.add_argument("--target", default="h100", help="to predict for: the GPU at hand")
+    parser.add_argument("--predictions", type=Path, metavar="FILE", help="where they are kept")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the scripts or the models")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if unknown := set(flags.sections) - SECTIONS.keys():
         parser.error(f"there is no section {min(unknown)!r}")
     if flags.child:
-        from benchmarks.profiler import explanations, measurements
-
-        name, *arguments = flags.child
-        module = measurements if hasattr(measurements, name) else explanations
-        print(json.dumps(getattr(module, name)(flags, *arguments)), flush=True)
+        run_here(flags, *flags.child)
         os._exit(0)  # without the second that it takes to shut CUDA down
     results = [_show(name, flags) for name in flags.sections or SECTIONS]
     return 0 if all(results) else 1

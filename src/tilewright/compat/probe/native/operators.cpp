@@ -4,12 +4,15 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
-#include <charconv>
+#include <algorithm>
+#include <memory>
 #include <optional>
 #include <set>
 #include <sstream>
+#include <unordered_map>
 #include <vector>
 
+#include "description.h"
 #include "kernel_scope.h"
 #include "probe.h"
 
@@ -29,76 +32,73 @@ const ScopeInfo* scope_info() {
   return static_cast<const ScopeInfo*>(c10::ThreadLocalDebugInfo::get(scope_kind()));
 }
 
-// Writes values as JSON. A tensor is {"t": [dtype, is on the GPU, sizes, strides]}.
-class Description {
- public:
-  std::string text;
-  bool on_gpu = false;
-
-  void clear() { text.clear(), on_gpu = false; }
-
-  template <class Values>
-  void list(const Values& values) {
-    text += '[';
-    for (const auto& value : values) add(value), text += ',';
-    if (text.back() == ',') text.pop_back();
-    text += ']';
-  }
-
- private:
-  void add(int64_t number) {
-    char digits[24];
-    text.append(digits, std::to_chars(digits, digits + sizeof digits, number).ptr);
-  }
-
-  void add(const c10::IValue& value) {
-    if (value.isTensor()) add_tensor(*value.unsafeToTensorImpl());
-    else if (value.isBool()) text += value.toBool() ? "true" : "false";
-    else if (value.isInt() && std::abs(value.toInt()) < kLargestKept) add(value.toInt());
-    else if (value.isList()) list(value.toListRef());
-    else text += "null";
-  }
-
-  void add_tensor(const c10::TensorImpl& tensor) {
-    // Asking a subclass for its shape would run Python. The ops that it makes are seen in turn.
-    const bool plain = tensor.has_storage() && !tensor.is_python_dispatch() &&
-                       !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
-                       !tensor.key_set().has(c10::DispatchKey::Functionalize);
-    if (!plain) return void(text += "null");
-    const bool here = tensor.key_set().has_backend(c10::BackendComponent::CUDABit);
-    on_gpu |= here;
-    text.append("{\"t\":[\"").append(c10::toString(tensor.dtype().toScalarType()));
-    text += here ? "\",true," : "\",false,";
-    list(tensor.sizes()), text += ',', list(tensor.strides()), text += "]}";
-  }
-
-  // Formulas need strides and group counts. A step number would only make every call distinct.
-  static constexpr int64_t kLargestKept = 1 << 14;
-};
-
-struct Frame {
-  Description inputs;
-  std::string name;
-  int32_t call = 0;
-  bool has_kernel = false;  // on the virtual GPU, which has just run it
-  bool in_family = false;   // a convolution or an attention, which calls others of its kind
-  bool whole = false;       // one of those with a formula, which stands for the ones it calls
-  Place place;
-  std::optional<Node> node;  // of autograd's, which it is part of
-};
-
-// Frames are reused, so that an op allocates nothing.
-thread_local std::vector<Frame> frames;
-thread_local size_t depth = 0;
-thread_local size_t emulation_depth = 0;  // of the ops inside one of the virtual GPU's kernels
-
-constexpr std::string_view kAten = "aten::";
-
 using Names = std::set<std::string, std::less<>>;
 Names &with_formula = *new Names, &with_cuda_kernel = *new Names;
 at::CallbackHandle handle, node_handle;
 
-std::atomic<int64_t> overhead_ns = 0;
+// Most of a step's ops are these. They make views or allocate, and leave any work to other ops.
+constexpr std::string_view kWithoutWork[] = {
+    "_reshape_alias", "_to_copy", "_unsafe_view", "alias", "as_strided", "chunk", "clone",
+    "contiguous", "detach", "empty", "empty_like", "empty_strided", "expand", "flatten", "item",
+    "linear", "matmul", "narrow", "new_empty", "permute", "reshape", "resolve_conj", "resolve_neg",
+    "result_type", "select", "slice", "split", "split_with_sizes", "squeeze", "t", "to",
+    "transpose", "type_as", "unbind", "unflatten", "unsqueeze", "view", "view_as"};
+
+// What an op's name says of it.
+struct Kind {
+  explicit Kind(std::string_view given) : name(given) {}
+  const std::string name;
+  const bool is_aten = name.starts_with("aten::"), is_engine = name.starts_with("autograd::engine");
+  const bool is_virtual_gpus = name == kKernelScope || name == kCompositeScope;
+  // A dispatch mode or a tensor subclass does the work of the op that called it.
+  const bool stands_in = name == "PythonDispatchMode" || name == "PythonSubclass";
+  // A convolution or an attention calls others of its kind.
+  const bool in_family = name.find("conv") != name.npos || name.find("attention") != name.npos;
+  const bool has_no_work = is_aten && std::ranges::count(kWithoutWork, name.substr(6));
+};
+
+struct Frame {
+  const Kind* kind;
+  Description inputs;  // empty for an op that has no work
+  Call call;
+  bool has_kernel;  // on the virtual GPU, which has just run it
+  bool whole;       // one of a family with a formula, which stands for the ones it calls
+  std::optional<Place> place;  // absent until it is needed
+  std::optional<Node> node;    // of autograd's, which it is part of
+};
+
+// The ops that a thread is in.
+struct Stack {
+  std::vector<Frame> frames;  // they are reused, so that an op allocates nothing
+  size_t depth = 0;
+  size_t emulation_depth = 0;  // of the ops inside one of the virtual GPU's kernels
+  std::unordered_map<std::string_view, std::unique_ptr<Kind>> kinds;
+  Description outputs;
+
+  // The innermost, or one around it. Null if there is none.
+  Frame* frame(size_t outwards = 0) {
+    return outwards < depth ? &frames[depth - 1 - outwards] : nullptr;
+  }
+
+  const Kind& kind_of(std::string_view name) {
+    if (auto known = kinds.find(name); known != kinds.end()) return *known->second;
+    Kind* kind = new Kind(name);
+    return *kinds.emplace(kind->name, kind).first->second;
+  }
+
+  Frame& owner() {
+    Frame& innermost = *frame(depth > 1 && frame()->kind->stands_in);
+    for (size_t i = 0; innermost.kind->in_family && !simulating && i < depth; i++)
+      if (frames[i].whole) return frames[i];
+    return innermost;
+  }
+};
+
+// Not inlined, or each use of the result would look up the thread's storage again.
+[[gnu::noinline]] Stack& this_stack() {
+  thread_local Stack stack;
+  return stack;
+}
 
 // Its lifetime is the probe's own work.
 struct Overhead {
@@ -106,98 +106,90 @@ struct Overhead {
   ~Overhead() { overhead_ns += now_ns() - start_ns; }
 };
 
-Frame& owner() {
-  // A dispatch mode or a tensor subclass does the work of the op that called it.
-  const std::string& name = frames[depth - 1].name;
-  const bool stands_in = depth > 1 && (name == "PythonDispatchMode" || name == "PythonSubclass");
-  Frame& innermost = frames[depth - 1 - stands_in];
-  for (size_t i = 0; innermost.in_family && !simulating && i < depth; i++)
-    if (frames[i].whole) return frames[i];
-  return innermost;
-}
-
-bool is_virtual_gpus(std::string_view name) {
-  return name == kKernelScope || name == kCompositeScope;
-}
-
 // A description begins with the op's name and its overload, each on a line.
 bool has_cuda_kernel(const Frame& frame) {
-  const std::string_view text = frame.inputs.text;
-  return with_cuda_kernel.contains(text.substr(0, text.find('\n', frame.name.size() + 1)));
+  const std::string_view text = frame.inputs.text();
+  return with_cuda_kernel.contains(text.substr(0, text.find('\n', frame.kind->name.size() + 1)));
 }
 
-// Only an op that is not ATen's runs Python, so the ops inside one of ATen's share its place.
-void place_frame(Frame& frame, const Frame* outer) {
-  frame.node = outer ? outer->node : std::nullopt;
-  if (frame.name.starts_with("autograd::engine") || current_site) {
-    frame.place = {};
-  } else if (outer && outer->name.starts_with(kAten)) {
-    frame.place = outer->place;
-  } else {
-    frame.place = locate(frame.node ? &*frame.node : nullptr);
-    if (c10::GradMode::is_enabled()) note_forward({frame.place, !frame.name.starts_with(kAten)});
-  }
+bool may_make_nodes(const at::RecordFunction& op) {
+  return c10::GradMode::is_enabled() && std::ranges::any_of(op.inputs(), [](const auto& value) {
+           return value.isTensor() && value.unsafeToTensorImpl()->requires_grad();
+         });
+}
+
+void place_frame(Frame& frame) {
+  frame.place = locate(frame.node ? &*frame.node : nullptr);
+  if (c10::GradMode::is_enabled()) note_forward({*frame.place, !frame.kind->is_aten});
 }
 
 void count_op(const Frame& frame, const Frame* outer) {
-  const bool is_inner =
-      outer && (outer->name.starts_with(kAten) || (outer->node && !outer->node->is_python));
-  effort.ops += frame.name.starts_with(kAten) && !is_inner;
+  const bool is_inner = outer && (outer->kind->is_aten || (outer->node && !outer->node->is_python));
+  effort.ops += frame.kind->is_aten && !is_inner;
 }
 
 // The engine has opened a range around the node, which also holds its sums of gradients.
 std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction& node) {
-  if (!depth || emulation_depth) return nullptr;
-  frames[depth - 1].node = node_of(node.forwardThreadId(), node.seqNr());
+  Stack& stack = this_stack();
+  if (!stack.depth || stack.emulation_depth) return nullptr;
+  stack.frame()->node = node_of(node.forwardThreadId(), node.seqNr());
   if (simulating) effort.nodes++;
   return nullptr;
 }
 
+void describe(Frame& frame, Frame* outer, const at::RecordFunction& op) {
+  const Kind& kind = *frame.kind;
+  frame.inputs << kind.name << "\n" << op.overload_name() << "\n";
+  frame.inputs.list(op.inputs());
+  frame.whole = kind.in_family && frame.inputs.on_gpu && with_formula.contains(kind.name);
+  // Autocast calls an op again, with the types that it will really run in.
+  if (frame.whole && outer && outer->kind == &kind) outer->whole = false;
+}
+
 std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& op) {
   if (op.isAsync()) return nullptr;  // it ends whenever, and on any thread
-  const std::string_view name = op.name();
-  if (emulation_depth) {
-    emulation_depth++;
+  Stack& stack = this_stack();
+  if (stack.emulation_depth) {
+    stack.emulation_depth++;
     return nullptr;
   }
-  if (is_virtual_gpus(name)) {
-    if (simulating && depth && (name == kKernelScope || has_cuda_kernel(frames[depth - 1])))
-      frames[depth - 1].has_kernel = true, emulation_depth = 1;
+  const Kind& kind = stack.kind_of(op.name());
+  if (kind.is_virtual_gpus) {
+    Frame* frame = stack.frame();
+    if (simulating && frame && (kind.name == kKernelScope || has_cuda_kernel(*frame)))
+      frame->has_kernel = true, stack.emulation_depth = 1;
     return nullptr;
   }
-  const Overhead overhead;
-  if (depth == frames.size()) frames.emplace_back();
-  Frame& frame = frames[depth++];
-  frame.name = name;
-  frame.call = 0, frame.has_kernel = false;
-  place_frame(frame, depth > 1 ? &frames[depth - 2] : nullptr);
-  if (simulating && !current_site) count_op(frame, depth > 1 ? &frames[depth - 2] : nullptr);
+  if (stack.depth++ == stack.frames.size()) stack.frames.emplace_back();
+  Frame &frame = *stack.frame(), *outer = stack.frame(1);
+  frame.kind = &kind, frame.call = {}, frame.has_kernel = frame.whole = false;
+  frame.node = outer ? outer->node : std::nullopt;
   frame.inputs.clear();
-  frame.inputs.text.append(frame.name).append("\n").append(op.overload_name()).append("\n");
-  frame.inputs.list(op.inputs());
-  frame.in_family =
-      frame.name.find("conv") != frame.name.npos || frame.name.find("attention") != frame.name.npos;
-  frame.whole = frame.in_family && frame.inputs.on_gpu && with_formula.contains(frame.name);
-  // Autocast calls an op again, with the types that it will really run in.
-  if (frame.whole && depth > 1 && frames[depth - 2].name == frame.name)
-    frames[depth - 2].whole = false;
+  // Only an op that is not ATen's runs Python, so the ops inside one of ATen's share its place.
+  frame.place = outer && outer->kind->is_aten ? outer->place : std::nullopt;
+  if (kind.is_engine || current_site) frame.place = Place{};
+  if (simulating && !current_site) count_op(frame, outer);
+  const bool may_work = !kind.has_no_work || simulating;
+  if (!may_work && (frame.place || !may_make_nodes(op))) return nullptr;
+  const Overhead overhead;
+  if (may_work) describe(frame, outer, op);
+  if (!frame.place) place_frame(frame);
   return nullptr;
 }
 
 void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
   if (op.isAsync()) return;
-  if (emulation_depth) return void(emulation_depth--);
-  if (depth == 0 || frames[depth - 1].name != op.name()) return;
-  Frame& frame = frames[depth - 1];
-  if (frame.has_kernel && !current_site) simulate_work(current_origin());
-  if (frame.call) {
-    const Overhead overhead;
-    thread_local Description outputs;
-    outputs.clear();
-    outputs.list(op.outputs());
-    describe_outputs(frame.call, outputs.text);
+  Stack& stack = this_stack();
+  if (stack.emulation_depth) return void(stack.emulation_depth--);
+  const Frame* frame = stack.frame();
+  if (!frame || std::strcmp(frame->kind->name.c_str(), op.name())) return;
+  if (frame->has_kernel && !current_site) simulate_work(current_origin());
+  if (frame->call.number && !frame->call.has_outputs) {
+    stack.outputs.clear();
+    stack.outputs.list(op.outputs());
+    describe_outputs(frame->call.number, stack.outputs.text());
   }
-  depth--;
+  stack.depth--;
 }
 
 }  // namespace
@@ -205,20 +197,22 @@ void leave_op(const at::RecordFunction& op, at::ObserverContext*) {
 Origin current_origin() {
   Origin origin{.site = int32_t(current_site), .time_ns = int64_t(now_ns())};
   origin.overhead_ns = overhead_ns;
-  if (origin.site > kHiddenSite) origin.place = launch_place;
-  else if (!origin.site && depth) origin.place = frames[depth - 1].place;
+  if (origin.site == kHiddenSite) return origin;
   if (const ScopeInfo* info = scope_info()) origin.scope = info->scope, origin.visit = info->visit;
-  if (!origin.site && depth) {
-    Frame& frame = owner();
-    origin.first = !frame.call;
-    if (origin.first) frame.call = intern_call(frame.inputs.text);
-    origin.call = frame.call;
-  }
+  if (origin.site) return origin.place = launch_place, origin;
+  Stack& stack = this_stack();
+  if (!stack.depth) return origin;
+  origin.place = stack.frame()->place.value_or(Place{});
+  Frame& frame = stack.owner();
+  origin.first = !frame.call.number;
+  if (origin.first && !frame.inputs.text().empty()) frame.call = intern_call(frame.inputs.text());
+  origin.call = frame.call.number;
   return origin;
 }
 
 const Node* current_node() {
-  return depth && frames[depth - 1].node ? &*frames[depth - 1].node : nullptr;
+  const Frame* frame = this_stack().frame();
+  return frame && frame->node ? &*frame->node : nullptr;
 }
 
 // The scope in the low half, and the visit in the high half.

@@ -78,8 +78,14 @@ inline Effort effort;
 inline thread_local int64_t current_site = 0;
 inline thread_local Place launch_place;  // of that site's launch
 
-// Numbers the descriptions of torch calls, from 1. The outputs are known only when a call ends.
-int32_t intern_call(const std::string& inputs);
-void describe_outputs(int32_t call, const std::string& outputs);
+inline std::atomic<int64_t> overhead_ns = 0;
+
+// Descriptions of torch calls are numbered from 1. The outputs are known only when a call ends.
+struct Call {
+  int32_t number = 0;
+  bool has_outputs = false;
+};
+Call intern_call(std::string_view inputs);
+void describe_outputs(int32_t call, std::string_view outputs);
 
 }  // namespace tw

@@ -113,12 +113,13 @@ void simulate_work(const Origin& origin) {
   }
 }
 
-int32_t intern_call(const std::string& inputs) {
+Call intern_call(std::string_view inputs) {
   std::lock_guard lock(records.calls_mutex);
-  return records.calls.number(inputs);
+  const int32_t number = records.calls.number(inputs);
+  return {number, records.outputs.contains(number)};
 }
 
-void describe_outputs(int32_t call, const std::string& outputs) {
+void describe_outputs(int32_t call, std::string_view outputs) {
   std::lock_guard lock(records.calls_mutex);
   records.outputs.try_emplace(call, outputs);
 }
@@ -180,7 +181,8 @@ TW_EXPORT int64_t tw_read_inputs(int64_t call, char* out, int64_t room) {
 
 TW_EXPORT int64_t tw_read_outputs(int64_t call, char* out, int64_t room) {
   std::lock_guard lock(records.calls_mutex);
-  return copy_out(records.outputs[call], out, room);
+  const auto found = records.outputs.find(call);
+  return found == records.outputs.end() ? 0 : copy_out(found->second, out, room);
 }
 
 }  // namespace tw
