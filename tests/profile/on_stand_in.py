@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import random
 import sys
 import time
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 import tilewright as tw
 from tests.profile import kernels
@@ -98,10 +100,64 @@ def a_measured_step_is_explained(gpu):
     assert "timeline" in content(p, "html")
 
 
+@triton.jit
+def of_every_type(x, out, lengths, small, large, ratio, flag, narrow: tl.int16):
+    at = tl.arange(0, 64)
+    live = at < tl.load(lengths + tl.program_id(0)) + small
+    value = tl.load(x + at, live) * ratio + (large >> 32) + narrow + tl.where(flag, 1, 2)
+    tl.store(out + tl.program_id(0) * 64 + at, value, live)
+
+
+def native_launches_equal_tritons(gpu):
+    choose, x = random.Random(0), torch.nn.Parameter(torch.arange(64.0, device="cuda"))
+    lengths = [torch.tensor([n, 2 * n], device="cuda") for n in (3, 9, 20)]
+    forms = [
+        (choose.randint(1, 2), choose.choice(lengths), choose.choice((-2, 5)), choose.choice("ab"))
+        for _ in range(120)
+    ]
+    numbers = [
+        (
+            (choose.randint(-9, 9) << 40) + 2**33 + 3,
+            choose.random(),
+            n % 3 > 0,
+            -choose.randint(2, 15),
+        )
+        for n in range(120)
+    ]
+
+    def launch_all():
+        out = torch.zeros(120, 128, device="cuda")
+        for at, (programs, length, small, scope) in enumerate(forms):
+            with tw.scope(scope):
+                compiled = of_every_type[(programs,)](x, out[0], length, small, *numbers[at])
+            out[-1].add_(out[0])
+        return out.tolist(), compiled
+
+    expected, compiled = launch_all()
+    plain, by_triton = type(compiled.run), []
+    launch = compiled.run.launch
+    compiled.run.launch = lambda *arguments: by_triton.append(launch(*arguments))
+    with tw.profile() as p:
+        assert launch_all()[0] == expected and 0 < len(by_triton) < 30
+        with pytest.raises(TypeError):  # as without a profile
+            compiled[1, 1, 1](x, x, lengths[0], 5, *numbers[0][:3], object())
+    assert type(compiled.run) is plain and p.notices == []
+    for name in "ab":
+        lanes = sum(
+            sum(length[:programs].tolist()) + programs * small
+            for programs, length, small, scope in forms
+            if scope == name
+        )
+        loaded = 8 * sum(form[0] for form in forms if form[3] == name)
+        assert p.scope(name).total.bytes == 8 * lanes + loaded
+    assert p.kernel("of_every_type").file == __file__
+
+
 def launch_hooks_are_still_called(gpu):
     launch, heard, hooks = kernels.adder(4000), [], triton.knobs.runtime.launch_enter_hook
     with tw.profile():
-        launch(), launch()
+        for _ in range(8):  # so that native code has taken it over
+            launch()
         hooks.add(heard.append)
         launch()
         hooks.remove(heard.append)
@@ -162,6 +218,7 @@ if __name__ == "__main__":
         eager_work_is_timed_and_attributed,
         replays_are_attributed_and_drained_in_the_background,
         a_measured_step_is_explained,
+        native_launches_equal_tritons,
         launch_hooks_are_still_called,
         long_counts_move_to_the_gpu,
         trials_have_a_row_of_their_own,

@@ -153,6 +153,9 @@ CUresult cuFuncSetCacheConfig(CUfunction, CUfunc_cache) { return {}; }
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute, CUdeviceptr address) {
   return *static_cast<CUdeviceptr*>(value) = address, CUDA_SUCCESS;
 }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr, const void*, size_t, CUstream) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned, unsigned,
                         unsigned, unsigned, CUstream stream, void** values, void**) {
   if (on_launch) on_launch(uintptr_t(function), x, y, z, stream, values);

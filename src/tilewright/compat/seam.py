@@ -62,7 +62,7 @@ class Hook(Attribute):
     ) -> None:
         super().__init__(owner, name)
         self._everywhere, self._optional = everywhere, optional
-        self._handlers: list[tuple[Rank, Handler]] = []  # once for each open block
+        self.handlers: list[tuple[Rank, Handler]] = []  # once for each open block
         self._patch: contextlib.AbstractContextManager[None] | None = None
         self._chain: _Chain | None = None  # kept, since a fused function patches at each call
 
@@ -71,23 +71,23 @@ class Hook(Attribute):
         if self._patch is None:
             (patch := self._once_there(self._patched)).__enter__()
             self._patch = patch
-        self._handlers.append((rank, handler))
+        self.handlers.append((rank, handler))
         self._relink()
 
     def remove(self, rank: Rank, handler: Handler) -> None:
-        self._handlers.remove((rank, handler))
+        self.handlers.remove((rank, handler))
         self._relink()
-        if self._patch and not self._handlers:
+        if self._patch and not self.handlers:
             patch, self._patch = self._patch, None
             patch.__exit__(None, None, None)
 
     def outermost(self) -> tuple[object, Callable[[], int]]:
         """What stands in its place, and a quick function that counts its handlers."""
-        return self._chain and self._chain.entry, self._handlers.__len__
+        return self._chain and self._chain.entry, self.handlers.__len__
 
     def _relink(self) -> None:
         if chain := self._chain:
-            linked, handlers = chain.original, self._handlers
+            linked, handlers = chain.original, self.handlers
             if handlers[1:]:
                 handlers = sorted(dict.fromkeys(handlers), key=_RANK, reverse=True)
             for _, handler in handlers:

@@ -2,6 +2,7 @@
 // on the user's machine, which may lack Python's headers.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 extern "C" {
@@ -20,6 +21,8 @@ void Py_DecRef(_object*);
 void* PyGILState_GetThisThreadState();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
 int PyGC_Disable();
 int PyGC_Enable();
 void PyErr_Fetch(_object**, _object**, _object**);
@@ -35,6 +38,20 @@ _object* PyFrame_GetLocals(_object*);
 int PyFrame_GetLasti(_object*);
 int PyFrame_GetLineNumber(_object*);
 _object* PyCFunction_NewEx(PyMethodDef*, _object*, _object*);
+char* PyBytes_AsString(_object*);
+_object* PyBytes_FromStringAndSize(const void*, intptr_t);
+intptr_t PyBytes_Size(_object*);
+_object* PyDict_GetItem(_object*, _object*);
+intptr_t PyDict_Size(_object*);
+double PyFloat_AsDouble(_object*);
+intptr_t PyList_Size(_object*);
+long long PyLong_AsLongLongAndOverflow(_object*, int*);
+_object* PyObject_GetAttr(_object*, _object*);
+int PyObject_IsTrue(_object*);
+_object* PyObject_Type(_object*);
+_object* PyObject_Call(_object*, _object*, _object*);
+_object* PyTuple_New(intptr_t);
+int PyTuple_SetItem(_object*, intptr_t, _object*);
 _object* PyDict_GetItemString(_object*, const char*);
 long PyLong_AsLong(_object*);
 _object* PyMapping_GetItemString(_object*, const char*);
@@ -49,6 +66,11 @@ struct Release {
   void operator()(_object* object) const { Py_DecRef(object); }
 };
 using Object = std::unique_ptr<_object, Release>;
+
+// The value keeps it alive.
+inline _object* type_of(_object* value) { return Object(PyObject_Type(value)).get(); }
+
+inline _object* shared(_object* object) { return Py_IncRef(object), object; }
 
 // Calls a function that reads this thread's frames, from code that may not hold the GIL.
 template <class Function>

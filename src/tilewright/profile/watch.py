@@ -18,8 +18,9 @@ from tilewright.compat.probe.launches import (
     getter,
     simulated,
 )
-from tilewright.compat.probe.library import HIDDEN_SITE, scope_reader
+from tilewright.compat.probe.library import HIDDEN_SITE, as_overhead, scope_reader
 from tilewright.compat.probe.places import launch_locator
+from tilewright.compat.probe.routine import Counting, Routine, take_over
 from tilewright.profile import counting, registry
 from tilewright.profile.count.counter import Counter, derive
 from tilewright.profile.count.graph import UncountableError, reason_for
@@ -32,8 +33,8 @@ from tilewright.support.errors import UsageError
 _MAX_SAMPLES = 16  # of one kernel. After those, only a far larger launch is kept
 _MAX_PREPARED = 4096
 _GRID_AND_STREAM = slice(STREAM + 1)
-# A counter's launcher, and the arguments before its inputs and after them.
-_Prepared = tuple[Run, tuple[object, ...], tuple[object, ...]]
+# A counter's launcher, the arguments before its inputs and after them, and the same for native code.
+_Prepared = tuple[Run, tuple[object, ...], tuple[object, ...], Counting]
 # A graph may outlive every other owner of the counters that it launches.
 _compiled_counters: dict[object, Any] = {}
 
@@ -61,6 +62,9 @@ def watch(recorder: Recorder, observed: Observed) -> Run:
         finally:
             mark[0] = 0
 
+    def settled(arguments: Arguments) -> int | None:
+        return None if follow else sites.get(key(arguments))
+
     def run_with_care(arguments: Arguments) -> None:
         nonlocal watcher, key, launch, follow
         mark = marks.site
@@ -86,6 +90,8 @@ def watch(recorder: Recorder, observed: Observed) -> Run:
         if watcher.is_routine(site, arguments):
             if not sites:
                 key, launch = watcher.key, watcher.counted(observed.shortcut(len(arguments)))
+                if routine := watcher.routine(settled):
+                    take_over(observed, len(arguments), routine)
             sites[key(arguments)] = site
 
     return run
@@ -122,10 +128,11 @@ class _Watcher:
         self._is_live = bool(counter and counter.reads_memory)
         self._eager: dict[object, _Prepared] = {}
 
+        self._keyed: set[int] = set()
         distinguishing = ["len(a)", "a[0]", "a[1]", "a[2]"] if counter else ["len(a)"]
         if counter:
-            scalars = () if self._is_live else counter.inputs
-            distinguishing += (values[place] for place in sorted({*scalars, *counter.addressing}))
+            self._keyed = {*(() if self._is_live else counter.inputs), *counter.addressing}
+            distinguishing += (values[place] for place in sorted(self._keyed))
             distinguishing += (f"getattr({values[at]}, 'nbytes', None)" for at in counter.gathered)
         self.key = getter(distinguishing)
         self._values = getter(values)
@@ -153,7 +160,7 @@ class _Watcher:
     def follower(self) -> Callable[[Arguments], bool] | None:
         """Notes the memory of launches, for as long as they may be independent."""
         note = self._recorder.samples.follower(self._counter) if self._counter else None
-        return (lambda arguments: note(self._values(arguments))) if note else None
+        return as_overhead(lambda arguments: note(self._values(arguments))) if note else None
 
     def sample(self, site: int, arguments: Arguments) -> None:
         """The launch has just been made."""
@@ -221,13 +228,33 @@ class _Watcher:
         is_counted = min(arguments[:STREAM]) > 0 and not registry.sites[site].failure
         return is_counted and not self._counter.must_differ
 
+    def routine(self, settled: Callable[[Arguments], int | None]) -> Routine | None:
+        """`settled` gives the site of a launch that needs no more than `counted` does."""
+        if (counter := self._counter) is None:
+            return None
+
+        def settle(arguments: Arguments) -> tuple[int, Counting | None] | None:
+            if (site := settled(arguments)) is None or not self._is_live:
+                return None if site is None else (site, None)
+            prepared = self._eager.get((site, self._recorder.scope(), arguments[_GRID_AND_STREAM]))
+            return (site, prepared[3]) if prepared else None
+
+        return Routine(
+            keyed=self._keyed,
+            sized=counter.gathered,
+            counted=counter.inputs if self._is_live else None,
+            captures=self._recorder.graphs.open,
+            settle=settle,
+        )
+
     def counted(self, launch: Run) -> Run:
         """`launch`, with the counting kernel ahead of it if it needs one."""
         recorder, marks, inputs = self._recorder, self._recorder.marks, self._inputs
         known, captures, scope = self._eager, recorder.graphs.open, scope_reader()
         is_plain = not recorder.virtual
 
-        def run(arguments: Arguments) -> None:
+        @as_overhead
+        def count(arguments: Arguments) -> None:
             mark = marks.site
             site, mark[0] = mark[0], HIDDEN_SITE
             try:
@@ -239,6 +266,9 @@ class _Watcher:
             except Exception:
                 pass  # the report says that the counts of some launches were lost
             mark[0] = site
+
+        def run(arguments: Arguments) -> None:
+            count(arguments)
             launch(arguments)
 
         return run if self._is_live else launch
@@ -246,14 +276,14 @@ class _Watcher:
     def _count(self, site: int, arguments: Arguments) -> None:
         recorder = self._recorder
         if recorder.graphs.open:  # the launch may be going into a graph, with its own words
-            run, first, last = self._prepared(site, arguments)
+            run, first, last, _ = self._prepared(site, arguments)
         else:
             key = site, recorder.scope(), arguments[_GRID_AND_STREAM]
             if key not in self._eager:
                 if len(self._eager) >= _MAX_PREPARED:
                     self._eager.clear()
                 self._eager[key] = self._prepared(site, arguments)
-            run, first, last = self._eager[key]
+            run, first, last, _ = self._eager[key]
         run(first + self._inputs(arguments) + last)
         recorder.after_push()
 
@@ -270,11 +300,12 @@ class _Watcher:
                 compiled = counting.compile_with_commit(self._kernel)
                 count = len(self._counter.inputs) + len(last)
                 _compiled_counters[key] = direct_launcher(compiled, count), compiled
-        (run, handles), _ = _compiled_counters[key]
+        (run, handles), compiled = _compiled_counters[key]
         programs = counting.programs_for(grid, virtual=recorder.virtual)
+        native = Counting(compiled, programs, last)
         if not recorder.virtual:  # Triton's launcher asks the driver about each tensor
             last = tuple(each.data_ptr() if getattr(each, "is_cuda", 0) else each for each in last)
-        return run, (programs, 1, 1, stream, *handles), last
+        return run, (programs, 1, 1, stream, *handles), last, native
 
 
 def _span(value: Any) -> range:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from tilewright.compat.fast import layouts
+from tilewright.compat.fast import driver_calls, layouts
 from tilewright.compat.fast.tensors import address_of, builtin, words_of
 from tilewright.support.errors import UnsupportedError
 
@@ -21,7 +21,6 @@ UNFINISHED = frozenset({b"", TOO_LARGE, ELSEWHERE})
 
 _FIRST_STAMP = 1 << 32
 _HEAD_WORDS, _KERNEL_PARAMETERS = 7, 15
-_DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_DEVICE_POINTER
 _LAUNCH = ctypes.CFUNCTYPE(
     c_int, c_void_p, *[c_uint] * 7, c_int64, POINTER(POINTER(c_int64)), c_void_p
 )
@@ -44,7 +43,6 @@ def ring_words(kernel: Any, buffers: Sequence[torch.Tensor], sizes: Sequence[int
 
     `kernel` is compiled, or is a function of the programs, the stream and the kernel's arguments.
     """
-    addresses = [each.data_ptr() for each in buffers]
     if callable(kernel):
 
         def simulate(function: int, programs: int, *rest: Any) -> int:
@@ -52,25 +50,16 @@ def ring_words(kernel: Any, buffers: Sequence[torch.Tensor], sizes: Sequence[int
             kernel(programs, stream, [values[at][0] for at in range(_KERNEL_PARAMETERS)])
             return 0
 
-        launch: Any = _LAUNCH(simulate)
-        shape: Sequence[int] = 0, 0, 0
+        held = _LAUNCH(simulate)
+        words = [address_of(held), 0, 0, 0]
+        addresses = [each.data_ptr() for each in buffers]
     else:
         kernel._init_handles()
-        driver, metadata = ctypes.CDLL("libcuda.so.1"), kernel.metadata
-        launch, shape = (
-            driver.cuLaunchKernel,
-            (kernel.function, 32 * metadata.num_warps, metadata.shared),
-        )
-        for at, address in enumerate(map(c_int64, addresses)):
-            if error := driver.cuPointerGetAttribute(
-                ctypes.byref(address), _DEVICE_POINTER, address
-            ):
-                raise UnsupportedError(f"the GPU cannot write to pinned memory (error {error})")
-            addresses[at] = address.value
+        held = kernel
+        words = [driver_calls.launch_address(), kernel.function, *driver_calls.shape_of(kernel)]
+        addresses = list(map(driver_calls.device_address, buffers))
     device = buffers[-1].get_device()
-    return words_of(
-        address_of(launch), *shape, device, *addresses, *sizes, _FIRST_STAMP, 0, 0, held=launch
-    )
+    return words_of(*words, device, *addresses, *sizes, _FIRST_STAMP, 0, 0, held=held)
 
 
 def noter(

@@ -34,6 +34,11 @@ def words_of(*values: int, held: object = None) -> Any:
     return words
 
 
+def handle_word() -> int:
+    """Which word of a tensor's Python object is its `at::Tensor`."""
+    return int(_interfaces()[1])
+
+
 def address_of(function: Any) -> int:
     return ctypes.cast(function, c_void_p).value or 0
 

@@ -28,9 +28,10 @@ from tilewright.support.errors import UnsupportedError
 STREAM = 3
 # Between a `Run` and the user's code: itself, two frames of its hook, and the launcher's caller.
 LAUNCH_FRAMES = 4
-_METADATA, _HOOKS, _FIRST_VALUE, _FIRST_STATIC_VALUE = 6, (7, 8), 9, 4
+_METADATA, _HOOKS, FIRST_VALUE, _FIRST_STATIC_VALUE = 6, (7, 8), 9, 4
 
 _numbers = itertools.count()
+_kernels = weakref.WeakSet[Any]()  # kept between blocks, since a search for one takes long
 _open: dict[str, weakref.WeakSet[Any]] = {}  # for each `wrapping`, the launchers that it has met
 
 Arguments = Sequence[Any]  # a launcher's
@@ -47,26 +48,37 @@ class Observed:
     is_static: bool = False  # Inductor's own launcher takes only the parameters of the TTIR
 
     @functools.cached_property
-    def _compiled(self) -> Any:
+    def compiled(self) -> Any:
         return self.find()
 
     @property
     def name(self) -> str:
-        return str(self._compiled.name)
+        return str(self.compiled.name)
 
     @property
     def kernel(self) -> Kernel:
-        if not is_triton_language(self._compiled.src):
+        if not is_triton_language(self.compiled.src):
             raise UnsupportedError("it is written in Gluon")
-        return kernel_of_compiled(self._compiled)
+        return kernel_of_compiled(self.compiled)
 
     @property
     def loaded(self) -> tuple[int, int, int] | None:
         """As the driver has them: a thread's registers and local bytes, and the shared bytes."""
-        compiled = self._compiled
+        compiled = self.compiled
         if not getattr(compiled, "module", None):
             return None
         return compiled.n_regs, 4 * compiled.n_spills, compiled.metadata.shared
+
+    @property
+    def has_plain_launch(self) -> bool:
+        """Whether its launcher does no more than cuLaunchKernel, and no other block is open."""
+        launcher = self.launcher
+        return (
+            len(_open) == 1
+            and only_passes_on(launcher)
+            and not (launcher.launch_cooperative_grid or launcher.launch_pdl)
+            and launcher.num_ctas == 1
+        )
 
     def expressions(self) -> list[str]:
         """The value of each of the kernel's parameters, in terms of a launcher's arguments, `a`."""
@@ -74,7 +86,7 @@ class Observed:
         for at, parameter in enumerate(self.kernel.parameters, _FIRST_STATIC_VALUE):
             place, *steps = parameter.path + ("base",) * parameter.is_descriptor
             rest = "".join(f".{step}" if isinstance(step, str) else f"[{step}]" for step in steps)
-            found.append(f"a[{at}]" if self.is_static else f"a[{_FIRST_VALUE + int(place)}]{rest}")
+            found.append(f"a[{at}]" if self.is_static else f"a[{FIRST_VALUE + int(place)}]{rest}")
         return found
 
     def descriptor_flags(self) -> list[str]:
@@ -99,15 +111,15 @@ class Observed:
         for hook in (id(given[at]) for at in _HOOKS):
             texts[hook] = "{0} if getattr({0}, 'calls', True) else None".format(texts[hook])
         for at, each in enumerate(passed):
-            is_rest = type(each) is tuple and each == given[_FIRST_VALUE:]
-            texts.setdefault(id(each), f"a[{_FIRST_VALUE}:]" if is_rest else f"passed[{at}]")
+            is_rest = type(each) is tuple and each == given[FIRST_VALUE:]
+            texts.setdefault(id(each), f"a[{FIRST_VALUE}:]" if is_rest else f"passed[{at}]")
         call = f"lambda a: launch({', '.join(texts[id(each)] for each in passed)})"
         return eval(call, {"launch": launcher.launch, "passed": passed})
 
     def metadata_hook(self) -> Callable[[Sequence[Any]], Any] | None:
         """Calls the kernel's `launch_metadata` for a launcher's arguments, if it has one."""
-        function = None if self.is_static else getattr(self._compiled.src, "fn", None)
-        hook, metadata = getattr(function, "launch_metadata", None), self._compiled.metadata
+        function = None if self.is_static else getattr(self.compiled.src, "fn", None)
+        hook, metadata = getattr(function, "launch_metadata", None), self.compiled.metadata
         if function is None or hook is None:
             return None
 
@@ -115,7 +127,7 @@ class Observed:
             prepared = getattr(arguments[_METADATA], "extras", None)
             if prepared:  # Triton has the grid as the user gave it
                 return hook(*prepared[0][1])
-            values = dict(zip(function.arg_names, arguments[_FIRST_VALUE:], strict=False))
+            values = dict(zip(function.arg_names, arguments[FIRST_VALUE:], strict=False))
             return hook(tuple(arguments[:STREAM]), metadata, values)
 
         return call
@@ -139,11 +151,12 @@ def direct_launcher(compiled: Any, count: int) -> tuple[Run, tuple[object, ...]]
     """
     launcher = compiled.run
     call = functools.partial(_CALLS[type(launcher)], launcher)
-    run = Observed(launcher, call, lambda: compiled).shortcut(_FIRST_VALUE + count)
+    run = Observed(launcher, call, lambda: compiled).shortcut(FIRST_VALUE + count)
     return run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 _CALLS = {kind: inspect.unwrap(kind.__call__) for kind in (CudaLauncher, CapturedLauncher)}
+_DESCRIBE = CompiledKernel.launch_metadata
 
 
 @contextlib.contextmanager
@@ -152,24 +165,26 @@ def wrapping(wrap: Callable[[Observed], Run]) -> Iterator[None]:
 
     Blocks may overlap. `wrap` is then called again, since a shortcut would pass the others by.
     """
-    kernels, wrapped = weakref.WeakSet[Any](), weakref.WeakSet[Any]()
+    wrapped = weakref.WeakSet[Any]()
     name = f"_tilewright_wrapper_{next(_numbers)}"
 
     def observe(inner: Any, launcher: Any, *arguments: Any) -> None:
         if (run := launcher.__dict__.get(name)) is None:
-            call, find = functools.partial(inner, launcher), lambda: _owner_of(launcher, kernels)
+            call, find = functools.partial(inner, launcher), lambda: _owner_of(launcher)
             run = launcher.__dict__.setdefault(name, wrap(Observed(launcher, call, find)))
             wrapped.add(launcher)
         run(arguments)
 
     def note_kernel(inner: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         inner(kernel, *args, **kwargs)
-        kernels.add(kernel)
+        _kernels.add(kernel)
 
     def start_afresh() -> None:
         for block, launchers in list(_open.items()):
             for launcher in list(launchers):
                 vars(launcher).pop(block, None)
+                if hasattr(launcher, "is_taken"):
+                    launcher.__class__ = CudaLauncher  # `routine` had taken it over
 
     with contextlib.ExitStack() as restores:
         _open[name] = wrapped
@@ -178,10 +193,12 @@ def wrapping(wrap: Callable[[Observed], Run]) -> Iterator[None]:
         handlers: dict[Hook, Handler] = {
             hooks.CAPTURED_LAUNCH if virtual_gpu.installed() else hooks.GPU_LAUNCH: observe,
             hooks.KERNEL_INIT: note_kernel,
-            hooks.KERNEL_METADATA: _describe_only_for_hooks,
             hooks.INDUCTOR_RUN: _wrapping_static_launchers(wrap, restores),
         }
-        with handling(Rank.OBSERVE, handlers):
+        with (
+            handling(Rank.OBSERVE, handlers),
+            hooks.KERNEL_METADATA.set_to(_describe_only_for_hooks),
+        ):
             start_afresh()
             yield
 
@@ -201,20 +218,20 @@ def marking_trials(site: int) -> Iterator[None]:
         yield
 
 
-def _describe_only_for_hooks(inner: Any, kernel: Any, *arguments: Any) -> Any:
+def _describe_only_for_hooks(kernel: Any, *arguments: Any) -> Any:
     """Triton describes each launch for its hooks, even if there are none. That time is saved."""
     has_own = getattr(getattr(kernel.src, "fn", None), "launch_metadata", None)
-    return inner(kernel, *arguments) if has_own or has_hooks() else None
+    return _DESCRIBE(kernel, *arguments) if has_own or has_hooks() else None
 
 
-def _owner_of(launcher: Any, known: weakref.WeakSet[Any]) -> Any:
+def _owner_of(launcher: Any) -> Any:
     """Triton's launcher does not know its kernel."""
     if isinstance(launcher, CapturedLauncher):
         return launcher.compiled
     for attempt in range(2):
         if attempt:  # it was compiled before now
-            known.update(each for each in gc.get_objects() if type(each) is CompiledKernel)
-        for kernel in list(known):
+            _kernels.update(each for each in gc.get_objects() if type(each) is CompiledKernel)
+        for kernel in list(_kernels):
             if getattr(kernel, "_run", None) is launcher:
                 return kernel
     raise UnsupportedError("its source cannot be found")

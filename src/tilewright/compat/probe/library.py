@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import functools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p, py_object
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ EAGER, UNKNOWN_NODE = -1, -2  # in place of the scope in which a graph's node wa
 HIDDEN_SITE, TUNING_SITE = 1, 2  # mark the observer's own work, and an autotuner's trials
 WAIT_SITE = 3  # of no work, but a call that waits for all of it
 
+_T = TypeVar("_T")
 _READER = (c_int64, c_int64, c_char_p, c_int64)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "tw_clear": (None, c_int64),
@@ -81,9 +83,27 @@ def probe() -> ctypes.CDLL:
 
 
 @functools.cache
+def with_gil(name: str, *types: Any) -> Any:
+    """One of the probe's functions. `types` are those of the result and of the arguments."""
+    return ctypes.PYFUNCTYPE(*types)((name, probe()))
+
+
 def scope_reader() -> Callable[[], int]:
     """Gives this thread's scope without its visit, and is quick since it keeps the GIL."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int32)(("tw_scope", probe()))
+    return with_gil("tw_scope", ctypes.c_int32)
+
+
+def as_overhead(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """The function's time is the profiler's own. Unlike a pause, this is cheap for each launch."""
+    add, now = with_gil("tw_add_overhead", None, c_int64), time.perf_counter_ns
+
+    def timed(argument: Any) -> _T:
+        start_ns = now()
+        result = function(argument)
+        add(now() - start_ns)
+        return result
+
+    return timed
 
 
 class SiteMarks(threading.local):

@@ -6,12 +6,11 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import torch
 
 from tilewright.compat.callers import is_users
-from tilewright.compat.probe.library import probe
+from tilewright.compat.probe.library import probe, with_gil
 from tilewright.compat.torch.dynamo import never_traced
 from tilewright.ir.dataflow import Numbering
 from tilewright.ir.location import Frame
@@ -44,13 +43,7 @@ def launch_locator() -> Callable[[int], object]:
 
     It takes the number of frames, from its caller's outwards, that are known not to be the user's.
     """
-    return _with_gil("tw_launch_locator", ctypes.py_object, ctypes.py_object)(sys._getframe)
-
-
-@functools.cache
-def _with_gil(name: str, *types: Any) -> Any:
-    """`types` are those of the result and of the arguments."""
-    return ctypes.PYFUNCTYPE(*types)((name, probe()))
+    return with_gil("tw_launch_locator", ctypes.py_object, ctypes.py_object)(sys._getframe)
 
 
 @never_traced
@@ -92,4 +85,4 @@ def _name_tree(root: torch.nn.Module, path: str) -> None:
 @never_traced
 def _forget(address: int) -> None:
     if _names.pop(address, None) is not None:
-        _with_gil("tw_forget_module", None, ctypes.c_void_p)(address)
+        with_gil("tw_forget_module", None, ctypes.c_void_p)(address)

@@ -215,7 +215,6 @@ const Node* current_node() {
   return frame && frame->node ? &*frame->node : nullptr;
 }
 
-// The scope in the low half, and the visit in the high half.
 TW_EXPORT int64_t tw_scope() {
   const ScopeInfo* info = scope_info();
   return info ? int64_t(info->visit) << 32 | info->scope : 0;

@@ -104,6 +104,12 @@ Place locate(const Node* node) {
   return inside(node, place);
 }
 
+void locate_launch(_object* get_frame, _object* skipped) {
+  const Object frame(PyObject_CallFunctionObjArgs(get_frame, skipped, nullptr));
+  if (!frame) PyErr_Clear();  // there are not so many
+  launch_place = inside(current_node(), on_stack(frame ? frame.get() : PyEval_GetFrame()));
+}
+
 void note_forward(const Node& node) {
   const uint64_t first_node = at::sequence_number::peek();
   std::lock_guard lock(places.mutex);
@@ -132,15 +138,11 @@ TW_EXPORT void tw_watch_places(_object* role_of, _object* line_of, _object* modu
   places.forwards.clear();
 }
 
-// A built-in function, which Python calls in a fraction of the time that ctypes takes. It is given
-// a number of frames to pass over: `sys._getframe` does that without making an object of each.
+// A built-in function, which Python calls in a fraction of the time that ctypes takes.
 TW_EXPORT _object* tw_launch_locator(_object* get_frame) {
   constexpr int kOneArgument = 8;
   constexpr auto locate_past = [](_object* get_frame, _object* skipped) {
-    const Object frame(PyObject_CallFunctionObjArgs(get_frame, skipped, nullptr));
-    if (!frame) PyErr_Clear();  // there are not so many
-    launch_place = inside(current_node(), on_stack(frame ? frame.get() : PyEval_GetFrame()));
-    return Py_IncRef(&_Py_NoneStruct), &_Py_NoneStruct;
+    return locate_launch(get_frame, skipped), python::shared(&_Py_NoneStruct);
   };
   static PyMethodDef method{"locate_launch", locate_past, kOneArgument};
   return PyCFunction_NewEx(&method, get_frame, nullptr);

@@ -9,6 +9,8 @@
 
 #define TW_EXPORT extern "C" __attribute__((visibility("default")))
 
+struct _object;
+
 namespace tw {
 
 constexpr int64_t kEager = -1;        // in place of the scope of a graph's node
@@ -30,6 +32,8 @@ struct Node {
 
 // Of this thread, which is inside `node` unless that is null.
 Place locate(const Node* node);
+// Sets `launch_place`. `sys._getframe` passes over some frames without making an object of each.
+void locate_launch(_object* get_frame, _object* skipped);
 // The node that this thread is in, or null.
 const Node* current_node();
 // An op is about to run, and may make nodes.
@@ -49,7 +53,7 @@ struct Origin {
   bool first = false;            // whether this is the first work of that call
   Place place;
   int64_t time_ns = 0;
-  int64_t overhead_ns = 0;  // that the probe has spent on torch's ops so far
+  int64_t overhead_ns = 0;  // that the profiler has spent on itself so far, where it was timed
 };
 
 // A kernel, a copy or a fill that has ended.
@@ -57,6 +61,9 @@ struct Work {
   std::string_view name;
   int64_t device = 0, stream = 0, start_ns = 0, end_ns = 0, bytes = 0;
 };
+
+// This thread's scope in the low half, and the visit in the high half.
+TW_EXPORT int64_t tw_scope();
 
 // Of this thread. It counts as a submission of the torch op under way.
 Origin current_origin();

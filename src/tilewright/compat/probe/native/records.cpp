@@ -134,6 +134,7 @@ TW_EXPORT void tw_clear(int64_t max_events) {
 }
 
 TW_EXPORT int64_t* tw_site_address() { return &current_site; }
+TW_EXPORT void tw_add_overhead(int64_t time_ns) { overhead_ns += time_ns; }
 TW_EXPORT void tw_simulate_launch() { simulate_work(current_origin()); }
 
 // The host has waited for the GPU from then until now. The place is that of the last launch noted.
