@@ -9,7 +9,8 @@ import re
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,7 +24,8 @@ from benchmarks.profiler import planted, training
 from tilewright.compat import virtual_gpu
 
 _SCALES = {"tiny": 1 / 8, "test": 1 / 8, "real": 1}
-_ROUNDS = 7
+_LEAST_ROUNDS, _LEAST_S = 7, 0.3
+_PROFILED_STEPS = 5
 _COMPILING = "recompile", "autotune"
 
 
@@ -44,8 +46,12 @@ def profile_of_a_step(
     return profile
 
 
-def _wall_ns(step: Callable[[], object]) -> float:
-    return statistics.median(workloads.timed(step, "cuda") for _ in range(_ROUNDS)) * 1e9
+def _wall_ns(steps: Sequence[Callable[[], object]]) -> list[float]:
+    """The median of each. They take turns, since the host's speed drifts."""
+    rounds, end_s = [], time.perf_counter() + _LEAST_S
+    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end_s:
+        rounds.append([workloads.timed(step, "cuda") for step in steps])
+    return [statistics.median(each) * 1e9 for each in zip(*rounds, strict=True)]
 
 
 def compile_ahead(flags: argparse.Namespace, name: str) -> None:
@@ -64,7 +70,7 @@ def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
         slow, cured = (profile_of_a_step(script, each, scale, target) for each in (False, True))
         first = slow.advice[0] if slow.advice else None
         found = {
-            "first": first and (first.kind, first.line),
+            "first": f"{first.kind}:{first.line}" if first else "none",
             "named": bool(first)
             and (first.kind, first.file, first.line) == planted.cause_of(script),
             "twin": [each.kind for each in cured.advice],
@@ -75,7 +81,8 @@ def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
             steps = [planted.warmed_up(script, each, scale) for each in (False, True)]
             for step in steps:
                 step()
-            found["saved_ns"] = _wall_ns(steps[0]) - _wall_ns(steps[1])
+            found["slow_ns"], cured_ns = _wall_ns(steps)
+            found["saved_ns"] = found["slow_ns"] - cured_ns
     return found
 
 
@@ -92,7 +99,7 @@ def _launches(size: str) -> Iterator[tuple[str, Callable[[], object]]]:
     """Each makes one launch of a Triton kernel, and returns that."""
     for name, (build, sizes) in workloads.WORKLOADS.items():
         yield name, build("cuda", *sizes[size]).launch
-    for name in planted.NAMES:
+    for name in planted.NAMES + planted.UNSEEN:
         script = planted.load(name)
         if script.KIND not in ("fuse", "graph", "host-wait", *_COMPILING):
             yield name, script.build(False, _SCALES[size])
@@ -144,15 +151,14 @@ def predicted_step(flags: argparse.Namespace, name: str, mode: str) -> float:
     return profile.step.time_ns / 1e6
 
 
-def measured_steps(flags: argparse.Namespace, *names: str) -> list[tuple[float, float, float]]:
-    """Milliseconds: with no profile, as a profile on the GPU reports them, and under that one."""
+def measured_steps(flags: argparse.Namespace, *names: str) -> list[tuple[float, float]]:
+    """Milliseconds: with no profile, and as a profile on the GPU reports them."""
     found = []
     for name, mode in itertools.product(names, training.BATCHES):
         (step := training.step_of(name, mode, flags.size))()
-        plain_ns = _wall_ns(step)
-        with tw.profile():  # which names the modules and the lines
-            step()
+        (plain_ns,) = _wall_ns([step])
         with tw.profile() as profile:
-            slowed_s = workloads.timed(step, "cuda")
-        found.append((plain_ns / 1e6, profile.step.time_ns / 1e6, slowed_s * 1e3))
+            for _ in range(_PROFILED_STEPS):
+                step()
+        found.append((plain_ns / 1e6, profile.step.time_ns / _PROFILED_STEPS / 1e6))
     return found

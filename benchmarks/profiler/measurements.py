@@ -19,7 +19,7 @@ import triton.language as tl
 
 import tilewright as tw
 from benchmarks import workloads
-from benchmarks.profiler import traced
+from benchmarks.profiler import traced, training
 from benchmarks.profiler.forms import FORMS, RaggedLayer, counts_of
 
 _LAYERS = {
@@ -128,7 +128,7 @@ def _running(tool: str) -> Iterator[None]:
     elif tool == "tilewright":
         with tw.profile() as p:
             yield
-        assert {p.kernel(name).counts for name in ("add_kernel", "_steered")} == {"exact"}
+        assert all(row.counts == "exact" for row in p.kernels if not row.op)
     else:
         yield
 
@@ -155,6 +155,15 @@ def overhead(flags: argparse.Namespace, tool: str) -> dict[str, float]:
                 best_s = min(workloads.timed(work, "cuda") for _ in range(15))
                 found[mode + kind] = best_s / count * 1e6
     return found
+
+
+def training_overhead(flags: argparse.Namespace, *tools: str) -> list[list[float]]:
+    """Milliseconds of a step that launches bound, for each tool and each of several rounds."""
+    step, found = training.step_of("LlamaForCausalLM", "bf16", flags.size), {t: [] for t in tools}
+    for tool in tools * 7:
+        with _running(tool):
+            found[tool].append(min(workloads.timed(step, "cuda") for _ in range(8)) * 1e3)
+    return list(found.values())
 
 
 def host(flags: argparse.Namespace) -> dict[str, list[float]]:

@@ -4,6 +4,7 @@ import argparse
 import csv
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import traceback
@@ -16,6 +17,7 @@ from benchmarks.profiler.processes import TIMEOUT_S, measure, predictions, run_h
 Rows = Iterator[tuple[tuple[object, ...], bool | None]]
 
 _COMMAND = [sys.executable, str(Path(__file__).parents[1] / "profile.py")]
+_ROUNDS = 7
 _NCU = {
     "bytes": [f"l1tex__t_bytes_pipe_lsu_mem_global_op_{op}.sum" for op in ("ld", "st", "red")],
     "distinct_bytes": ["dram__bytes.sum"],
@@ -53,14 +55,18 @@ def times(flags: argparse.Namespace) -> Rows:
 
 def overhead(flags: argparse.Namespace) -> Rows:
     tools = ("none", "tilewright", "proton")
-    runs = [{tool: measure(flags, "overhead", tool) for tool in tools} for _ in range(4)]
-    yield ("us for each launch", *tools), None
+    runs = [{tool: measure(flags, "overhead", tool) for tool in tools} for _ in range(_ROUNDS)]
+    yield ("us for each launch: least (median) of the rounds", *tools), None
     for case in runs[0]["none"]:
-        none, ours, proton = (min(run[tool][case] for run in runs) for tool in tools)
+        times = [[run[tool][case] for run in runs] for tool in tools]
+        _, ours, proton = map(min, times)
         # A kernel that is steered by memory is counted by a second one, at each launch.
         met = ours <= proton if case in ("eager", "graph") else None
         met = ours < 20 if case == "eager, steered by memory" else met
-        yield (case, *(f"{each:.2f}" for each in (none, ours, proton))), met
+        yield (case, *(f"{min(each):.2f} ({statistics.median(each):.2f})" for each in times)), met
+    times = measure(flags, "training_overhead", *tools)
+    cells = (f"{min(each):.1f} ({statistics.median(each):.1f})" for each in times)
+    yield ("ms for a training step", *cells), None
 
 
 def host(flags: argparse.Namespace) -> Rows:
@@ -113,10 +119,8 @@ def advice(flags: argparse.Namespace) -> Rows:
     """On a GPU, what the twin really saves is set against each of the two profiles' figures."""
     from benchmarks.profiler.planted import NAMES, UNSEEN, load
 
-    yield (
-        ("script", "profile", "cause named first", "twin's advice", "saves us", "saved over that"),
-        None,
-    )
+    figures = "saves us", "the twin saves", "saved over predicted"
+    yield ("script", "profile", "first advice", "it is the cause", "twin's", *figures), None
     names = [name for name in UNSEEN + NAMES if name in (flags.only or [name])]
     predicted = predictions(flags, [("advice", name, "predicted") for name in names])
     side_by_side(flags, [("compile_ahead", name) for name in names if _has_gpu()])
@@ -128,9 +132,10 @@ def advice(flags: argparse.Namespace) -> Rows:
         for where, run in runs.items():
             ratio = saved_ns / run["saves_ns"] if saved_ns and run["saves_ns"] else None
             met = run["named"] and load(name).KIND not in run["twin"] and 0.5 <= (ratio or 1) <= 2
-            figures = f"{(run['saves_ns'] or 0) / 1e3:.0f}", f"{ratio:.2f}" if ratio else "no GPU"
-            label = name + " (unseen)" * (name in UNSEEN)
-            yield (label, where, run["named"], ", ".join(run["twin"]) or "none", *figures), met
+            share = f"{saved_ns / runs['measured']['slow_ns']:.0%}" if saved_ns else "no GPU"
+            label, twin = name + " (unseen)" * (name in UNSEEN), ", ".join(run["twin"]) or "none"
+            cells = f"{(run['saves_ns'] or 0) / 1e3:.0f}", share, f"{ratio:.2f}" if ratio else ""
+            yield (label, where, run["first"], run["named"], twin, *cells), met
 
 
 def resources(flags: argparse.Namespace) -> Rows:
@@ -177,14 +182,14 @@ def sectors(flags: argparse.Namespace) -> Rows:
 def step(flags: argparse.Namespace) -> Rows:
     from benchmarks.profiler.training import BATCHES, FITTED, UNSEEN
 
-    yield ("model", "mode", "predicted ms", "measured ms", "a profile's figure", "under it"), None
+    yield ("model", "mode", "predicted ms", "measured ms", "a profile's figure"), None
     names = [name for name in UNSEEN | FITTED if name in (flags.only or [name])]
     cases = list(itertools.product(names, BATCHES))
     predicted = predictions(flags, [("predicted_step", *case) for case in cases])
     measured = iter(measure(flags, "measured_steps", *names) if _has_gpu() else ())
     for (name, mode), ours in zip(cases, predicted, strict=True):
         real = next(measured, None)
-        cells = [f"{each:.1f}" for each in real] if real else ["no GPU", "", ""]
+        cells = [f"{each:.1f}" for each in real] if real else ["no GPU", ""]
         label = name + " (fitted)" * (name in FITTED)
         yield (label, mode, f"{ours:.1f}", *cells), real and abs(ours / real[0] - 1) <= 0.3
 

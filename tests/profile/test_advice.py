@@ -19,7 +19,15 @@ from tilewright.profile.diagnosis import PARTS
 pytestmark = [pytest.mark.any_triton, pytest.mark.usefixtures("gpu")]
 
 
-@pytest.mark.parametrize("name", planted.NAMES)
+# The benchmark has the others, some of which are bound by something else at an eighth of the size.
+SCRIPTS = """
+    deep_pipeline dependent_launches few_programs independent_launches item_in_a_loop low_occupancy
+    needless_synchronize odd_length persistent_swiglu ragged_wave recompiles retuning
+    single_query_decode small_modules small_programs spill strided_load strided_store unaligned_rows
+"""
+
+
+@pytest.mark.parametrize("name", SCRIPTS.split())
 def test_the_first_advice_names_the_planted_cause_and_the_twin_does_not_get_it(name):
     script = planted.load(name)
     slow, cured = (profile_of_a_step(script, is_cured, 1 / 8) for is_cured in (False, True))

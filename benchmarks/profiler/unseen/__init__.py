@@ -1,4 +1,4 @@
-"""More scripts like those of `planted`. The profiler's model was never changed in response to them.
+"""More scripts like those of `planted`, written with no sight of the profiler's model.
 
-Once it has been, they belong there, and new ones here.
+Once that has been changed in response to them, they belong there, and new ones here.
 """

@@ -33,7 +33,7 @@ from tilewright.support.errors import UsageError
 _MAX_SAMPLES = 16  # of one kernel. After those, only a far larger launch is kept
 _MAX_PREPARED = 4096
 _GRID_AND_STREAM = slice(STREAM + 1)
-# A counter's launcher, the arguments before its inputs and after them, and the same for native code.
+# A counter's launcher, the arguments before its inputs and after them, and its native form.
 _Prepared = tuple[Run, tuple[object, ...], tuple[object, ...], Counting]
 # A graph may outlive every other owner of the counters that it launches.
 _compiled_counters: dict[object, Any] = {}
@@ -89,9 +89,10 @@ def watch(recorder: Recorder, observed: Observed) -> Run:
             mark[0] = 0
         if watcher.is_routine(site, arguments):
             if not sites:
-                key, launch = watcher.key, watcher.counted(observed.shortcut(len(arguments)))
-                if routine := watcher.routine(settled):
-                    take_over(observed, len(arguments), routine)
+                with recorder.host.overhead():
+                    key, launch = watcher.key, watcher.counted(observed.shortcut(len(arguments)))
+                    if routine := watcher.routine(settled):
+                        take_over(observed, len(arguments), routine)
             sites[key(arguments)] = site
 
     return run

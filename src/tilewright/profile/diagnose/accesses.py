@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.compat.triton.binary.facts import Binary
-from tilewright.cpu.code import Flag
+from tilewright.cpu.code import Flag, Function
 from tilewright.cpu.lower.control import lower
 from tilewright.cpu.lower.instrument import Tracing
 from tilewright.cpu.vectors import Facts, access_facts
@@ -18,6 +18,7 @@ from tilewright.ir.location import Frame
 from tilewright.ir.parse import parse_module
 from tilewright.ir.threads import AccessThreads, numbered, place
 from tilewright.launch import Kernel, Pointer
+from tilewright.profile.diagnose.machine_code import Source
 from tilewright.profile.diagnose.replay import Replay
 from tilewright.trace.records import SECTOR_BYTES, Access
 
@@ -54,6 +55,8 @@ class Pattern:
     line_use: float = 1.0  # likewise of the cache lines, but 1 if a program beside it shares them
     lines_per_byte: float = 0.0  # the cache lines of its requests, over its bytes
     prefetch_turns: int = 0
+    place: str = ""  # of its op, as the machine code has it
+    thread_bytes: int = 0  # in one execution, live or not
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
                     sector_use=use,
                     lines_per_byte=lines_per_byte,
                     prefetch_turns=layout.prefetch_turns,
+                    place=static.places[-1],
+                    thread_bytes=first.itemsize << layout.bases.count(0),
                 )
             )
     return found
@@ -120,9 +125,29 @@ _Stream = tuple[int, bool]  # a tensor, and whether it is read
 _Shares = dict[_Stream, float]
 
 
+def sources(kernel: Kernel, replay: Replay, found: Sequence[Pattern]) -> dict[str, list[Source]]:
+    """Of all ops, by their places."""
+    sizes, by_place = (
+        {each.place: each.thread_bytes for each in found},
+        collections.defaultdict(list),
+    )
+    places = {instr.op: place(instr.frames[:1]) for instr in _lowered(kernel.ttir).instrs}
+    for op, described in enumerate(replay.bound.compiled.ops):
+        if at := places.get(op):
+            lanes = max(math.prod(described["shape"] or ()) // kernel.threads, 1)
+            executions = replay.executions.get(op, 0)
+            by_place[at].append(Source(described["name"], executions, lanes, sizes.get(at, 0)))
+    return dict(by_place)
+
+
+@functools.lru_cache(maxsize=16)
+def _lowered(ttir: str) -> Function:
+    return lower(numbered(parse_module(ttir)), Tracing.OPS)
+
+
 @functools.lru_cache(maxsize=16)
 def _statics(ttir: str) -> dict[int, _Static]:
-    function = lower(numbered(parse_module(ttir)), Tracing.OPS)
+    function = _lowered(ttir)
     facts = access_facts(function)
     return {
         instr.op: _Static(

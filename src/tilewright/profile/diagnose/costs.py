@@ -5,29 +5,35 @@ import torch
 from tilewright.compat.probe.calls import Call, tensors_in
 
 # On the host, with the Python around them.
-TRITON_LAUNCH_NS, TRITON_ARGUMENT_NS = 9_500, 1_000
+TRITON_LAUNCH_NS, TRITON_ARGUMENT_NS = 12_000, 1_000
 TRITON_BACKWARD_NS = 20_000  # more, for the Python of an autograd function
-OP_NS = 5_000  # each one that Python calls, whether or not it launches anything
-NODE_NS = 37_000  # each one of autograd's: to record it, to run it, and to free it
-LAUNCH_NS, LIBRARY_LAUNCH_NS = 4_000, 17_000  # of an op. The second is through cuBLAS or cuDNN
-IN_MODEL_NS = 13_000  # more, in an nn.Module or in backward, where little code runs twice in a row
+OP_NS = 7_000  # each one that Python calls, whether or not it launches anything
+NODE_NS = 30_000  # each one of autograd's: to record it, to run it, and to free it
+LAUNCH_NS, LIBRARY_LAUNCH_NS = 6_000, 20_000  # of an op. The second is through cuBLAS or cuDNN
 REPLAY_NS = 5_000
-LISTED_TENSOR_NS = 1_100  # each one in the lists of a foreach op, or in a row of `tw.foreach`
+LISTED_TENSOR_NS = 400  # each one in the lists of a foreach op
+FUSED_LAUNCH_NS = 1_100  # each row of `tw.foreach`
 TRIAL_NS = 125_000_000  # Triton's `do_bench` warms up for 25 ms, and then times for 100
+# What a profile adds to a submission of torch's, and of Triton's, beyond what it can time itself.
+OBSERVED_OP_NS, OBSERVED_LAUNCH_NS = 6_000, 1_000
 
 # On the GPU.
 LEAST_KERNEL_NS = 1_020
 MEMORY_EFFICIENCY = 0.9
-COMPUTE_EFFICIENCY = 0.7
-MEMORY_LATENCY_NS, L2_LATENCY_NS = 450, 200
+COMPUTE_EFFICIENCY = 0.75
+MEMORY_LATENCY_NS, L2_LATENCY_NS = 400, 200
 # Around a wait: from the GPU's end to the host's return, and from a launch to its start.
 WAKING_NS, STARTING_NS = 4_000, 4_000
 
 # Of one SM.
-L1_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, SPILLED_BYTES_PER_CYCLE = 128, 40, 32
+L1_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, SPILLED_BYTES_PER_CYCLE = 128, 45, 32
 L2_REQUEST_CYCLES = 2  # for a cache line, however little of it is read
-PARTIAL_STORE_CYCLES = 3  # for a line of which sectors are written in part, and 1 for each of those
-NARROW_OPERAND_CYCLES = 10  # for a warp's load that goes through registers to a dot
+PARTIAL_LINE_CYCLES, PARTIAL_SECTOR_CYCLES = 4, 1.5  # of a store that fills sectors only in part
+L2_OTHER_WAY = 0.5  # the share of the lesser of loads and stores that the greater does not hide
+PIPE_CYCLES = {"alu": 2, "multiplier": 2, "special": 8, "double": 2}  # for a warp's instruction
+ACCESS_CYCLES = 2  # for a warp's global load or store, apart from its bytes
+RESULT_CYCLES = 18  # until that of shared memory, L1, a shuffle or a special function has come
+BARRIER_CYCLES = 25
 PROGRAM_START_CYCLES = 160
 
 # For torch's kernels: the least time, and the shares of the peaks of arithmetic and of memory.
@@ -46,13 +52,13 @@ def triton_launch_ns(arguments: int) -> int:
     return TRITON_LAUNCH_NS + TRITON_ARGUMENT_NS * arguments
 
 
-def torch_launch_ns(call: Call, *, in_model: bool) -> int:
+def torch_launch_ns(call: Call) -> int:
     name = call.name.partition("::")[2]
     if name.startswith(("_foreach_", "_fused_")):
         listed = [value for value in (*call.inputs, *call.outputs) if isinstance(value, list)]
         return LAUNCH_NS + LISTED_TENSOR_NS * sum(1 for _ in tensors_in(listed))
     is_library = any(word in name for word in _LIBRARY_WORDS)
-    return (LIBRARY_LAUNCH_NS if is_library else LAUNCH_NS) + IN_MODEL_NS * in_model
+    return LIBRARY_LAUNCH_NS if is_library else LAUNCH_NS
 
 
 def kernel_ns(compute_ns: float, memory_ns: float) -> float:

@@ -83,7 +83,7 @@ def _fusions(seen: Observations, timing: Timing) -> Iterator[tuple[Advice, np.nd
         fused = replace(
             queue,
             host_ns=np.where(
-                quick, np.minimum(queue.host_ns, costs.LISTED_TENSOR_NS), queue.host_ns
+                quick, np.minimum(queue.host_ns, costs.FUSED_LAUNCH_NS), queue.host_ns
             ),
             gpu_ns=np.maximum(queue.gpu_ns - joins * costs.LEAST_KERNEL_NS, 0),
         )

@@ -20,6 +20,7 @@ from tilewright.profile.report import wording as say
 
 _OF_A_LAUNCH, _OF_THE_GPU, _LEAST_NS = 0.2, 0.02, 2000  # the least savings that are worth saying
 _POOR_SECTORS, _LOW_OCCUPANCY = 0.5, 0.5
+_LEAST_STAGES = 2
 _CURES = {
     "registers": "{registers} registers a thread allow only that: use smaller tiles, or `maxnreg`",
     "shared memory": "{shared} of shared memory a program allows only that: use smaller tiles, or "
@@ -106,15 +107,22 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
     most_warps, even_ns = occupancy.most_warps(gpu), model.time_ns(ragged=False)
     if model.blocks < places:
         # Only a loop or an idle SM leaves a smaller program anything to gain.
-        split = max(min(places / model.blocks, model.round_trips), gpu.sm_count / model.blocks, 1)
+        split = max(min(places / model.blocks, model.turns), gpu.sm_count / model.blocks, 1)
+        split_ns = replace(model, split=split).time_ns(ragged=False)
         message = (
             f"{name} has {plural(model.blocks, 'program')} for {gpu.sm_count} SMs, which have room "
-            f"for {places:,}: {_CUTS[model.has_dot]}"
+            f"for {places:,}"
         )
-        split_ns = replace(model, split=split).time_ns(ragged=False)
-        if split_ns < (1 - _OF_A_LAUNCH) * even_ns:
-            yield _Cure("small-grid", None, message, split_ns)
+        if model.blocks < gpu.sm_count:
+            yield _Cure("small-grid", None, f"{message}: {_CUTS[model.has_dot]}", split_ns)
             return
+        warps = model.blocks // gpu.sm_count * model.warps
+        message += (
+            f", so {warps} of an SM's {most_warps} warps are busy, too few to hide their "
+            f"latencies: give each program more warps and a larger tile, or {_CUTS[model.has_dot]}"
+        )
+        if split >= 2:
+            yield _Cure("low-occupancy", None, message, model.time_ns() - even_ns + split_ns)
     # If all are resident at once, the SMs that hold one more than the others end last.
     wave = places if model.blocks > places else gpu.sm_count
     if study.is_even and (rest := model.blocks % wave):
@@ -130,7 +138,9 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
         f"{name} has {model.blocks:,} programs, each of which ends sooner than an SM can start the "
         "next: give each a larger tile, or a loop over several"
     )
-    merged = replace(model, are_merged=True, per_sm=max(model.per_sm, most_warps // model.warps))
+    # A larger tile also shares out what each program does once, so only its accesses remain.
+    per_sm = max(model.per_sm, most_warps // model.warps)
+    merged = replace(model, are_merged=True, per_sm=per_sm, code=())
     if replace(model, are_merged=True).time_ns() < (1 - _OF_A_LAUNCH) * model.time_ns():
         yield _Cure("small-programs", None, message, merged.time_ns())
         return
@@ -141,11 +151,24 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
         )
         message = (
             f"{name} keeps {model.per_sm * model.warps} of an SM's {most_warps} "
-            f"warps busy, too few to hide the latency of memory, and {cure}"
+            f"warps busy, too few to hide their latencies, and {cure}"
         )
-        full = replace(model, per_sm=most_warps // model.warps)
+        full = replace(model, per_sm=_reachable_per_sm(variant, model))
         gain_ns = even_ns - full.time_ns(ragged=False)
         yield _Cure("low-occupancy", None, message, model.time_ns() - gain_ns)
+
+
+def _reachable_per_sm(variant: Variant, model: Model) -> int:
+    """With smaller tiles, a dot would load more, so only its stages are taken to give way."""
+    most = occupancy.most_warps(model.gpu) // model.warps
+    if variant.limiter == "blocks":  # a larger tile has as much under way as several programs
+        return _CUT * model.per_sm
+    if not model.has_dot:
+        return min(2 * model.per_sm, most)
+    shared_bytes = (variant.shared_bytes or 0) * min(_LEAST_STAGES, model.stages) // model.stages
+    return occupancy.programs_per_sm(model.gpu, model.warps, variant.registers or 0, shared_bytes)[
+        0
+    ]
 
 
 def _access_cures(name: str, model: Model) -> Iterator[_Cure]:

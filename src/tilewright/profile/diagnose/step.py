@@ -21,6 +21,7 @@ from tilewright.profile.report import wording as say
 from tilewright.profile.rows import Row
 
 _FULL_QUEUE = 500  # with more launches pending than this, the driver may make the host wait
+_WORTH_A_NOTE = 0.05  # of the step
 _MAX_WAITS = 32  # lines
 _NON_BLOCKING = 2  # among the arguments of `copy_`
 # These read a size back from the GPU. With no GPU, that copy is not seen.
@@ -68,7 +69,8 @@ class Timing:
         # Measured, the time that the host takes to wake is part of that of its next launch.
         latency_ns = costs.STARTING_NS + costs.WAKING_NS * seen.predicted
         clock_ns = events["submitted_ns"]
-        self.queue = Queue(events["total"], clock_ns, host_ns, gpu_ns, waits, latency_ns)
+        self._as_seen = Queue(events["total"], clock_ns, host_ns, gpu_ns, waits, latency_ns)
+        self.queue = replace(self._as_seen, host_ns=self._unobserved(host_ns))
 
     @staticmethod
     def _of(events: np.ndarray, by_total: Sequence[object]) -> np.ndarray:
@@ -107,13 +109,25 @@ class Timing:
         free = np.maximum.accumulate(np.where(waits, np.maximum(end, submitted), submitted))
         since = np.minimum(np.concatenate([submitted[:1], free[:-1]]), submitted)
         host_ns = submitted - since - _covered(self._pauses(), since, submitted)
-        overhead_ns = np.maximum.accumulate(self._events["overhead_ns"])
-        host_ns = np.maximum(host_ns - np.diff(overhead_ns, prepend=overhead_ns[:1]), 0)
         pending = np.arange(len(start)) - np.searchsorted(np.sort(start), submitted)
         host_ns = np.where(pending > _FULL_QUEUE, np.minimum(host_ns, np.median(host_ns)), host_ns)
         # Kernels of several streams overlap, and the queue runs them one after another.
         busy_ns = _length(_union(start, end))
         return host_ns.astype(float), (end - start) * (busy_ns / max((end - start).sum(), 1))
+
+    def _unobserved(self, host_ns: np.ndarray) -> np.ndarray:
+        """What the host would have taken with no profile."""
+        if self._seen.predicted:
+            return host_ns
+        timed_ns = np.maximum.accumulate(self._events["overhead_ns"])
+        host_ns = np.maximum(host_ns - np.diff(timed_ns, prepend=timed_ns[:1]), 0)
+        assumed_ns = self.per_piece(
+            [
+                costs.OBSERVED_LAUNCH_NS if total.site else costs.OBSERVED_OP_NS
+                for total in self._seen.totals
+            ]
+        )
+        return np.asarray(host_ns - np.minimum(assumed_ns, host_ns / 2))
 
     def _pauses(self, *kinds: str) -> Spans:
         return _spans([each for each in self._seen.pauses if not kinds or each.kind in kinds])
@@ -126,6 +140,7 @@ class Timing:
         brief = np.where(free.host_ns > OTHER_WORK_NS, np.median(free.host_ns), free.host_ns)
         brief = np.minimum(brief, OTHER_WORK_NS)
         parts = {"waits": steady_ns - free.time_ns(), "host": 0.0}
+        notes = list(self._notes())
         if self._seen.predicted:
             parts["gpu"], idle_ns = queue.gpu_ns.sum(), steady_ns - queue.gpu_ns.sum()
             parts["autotuning"] = sum(each.time_ns for each in compiles if each.kind == "autotune")
@@ -133,6 +148,12 @@ class Timing:
         else:
             parts["host"] = free.time_ns() - replace(free, host_ns=brief).time_ns()
             idle_ns = self._measure(parts)
+            slowed_ns = min(self._as_seen.time_ns() - steady_ns, idle_ns)
+            idle_ns -= slowed_ns
+            if slowed_ns > _WORTH_A_NOTE * steady_ns:
+                notes.append(
+                    f"the profile made it about {say.duration(slowed_ns)} longer than that"
+                )
         for name in ("waits", "host"):
             parts[name] = min(max(parts[name], 0), idle_ns)
             idle_ns -= parts[name]
@@ -143,7 +164,7 @@ class Timing:
             bound=max(times, key=times.__getitem__),
             steady_bound=max(("gpu", "launches", "waits", "host"), key=times.__getitem__),
             waits=self._waits(),
-            notes=list(self._notes()),
+            notes=notes,
         )
 
     def _measure(self, parts: dict[str, float]) -> float:
@@ -199,7 +220,7 @@ class Timing:
             yield "it ends where the timeline does"
         if not seen.predicted:
             return
-        yield "the host's costs are those of some hosts of H100s and H200s, which differed twofold"
+        yield "the host's costs are those of an H200's host, and others differ"
         if len({int(each) for each in np.unique(self._events["stream"])} - {-1}) > 1:
             yield "streams are taken not to overlap"
         kernels = (row for row in seen.rows if row and not row.name.startswith("Memcpy"))
@@ -265,7 +286,7 @@ def _kernel_ns(total: Total | None, row: Row | None, call: Call | None) -> float
 
 def _host_ns(total: Total, call: Call | None) -> float:
     if call:
-        return costs.torch_launch_ns(call, in_model=bool(total.module or total.backward))
+        return costs.torch_launch_ns(call)
     if kernel := registry.sites[total.site].compiled:
         return (
             costs.triton_launch_ns(len(kernel.signature))

@@ -10,6 +10,7 @@ from tilewright import occupancy
 from tilewright.compat.probe.library import WAIT_SITE
 from tilewright.compat.triton.binary.facts import Binary
 from tilewright.compat.triton.binary.pool import binary_of, expecting
+from tilewright.compat.triton.binary.sass import instructions_in
 from tilewright.ir.location import Frame, user_frames
 from tilewright.ir.parse import parse_module
 from tilewright.launch import Kernel, Scalar
@@ -19,7 +20,8 @@ from tilewright.profile.count.flops import Flops
 from tilewright.profile.count.graph import UncountableError, reason_for
 from tilewright.profile.count.tally import AtOp
 from tilewright.profile.diagnose import replay
-from tilewright.profile.diagnose.accesses import Pattern, patterns
+from tilewright.profile.diagnose.accesses import Pattern, patterns, sources
+from tilewright.profile.diagnose.machine_code import Source, local_bytes, stretches_of
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.waves import Model
 from tilewright.profile.diagnosis import Access, Line, Variant
@@ -43,6 +45,7 @@ class Study:
     programs: int = 0
     counts: dict[_Key, float] | None = None  # of one launch
     patterns: list[Pattern] = field(default_factory=list)
+    sources: dict[str, list[Source]] = field(default_factory=dict)
     is_even: bool = False
     model: Model | None = None
 
@@ -117,7 +120,7 @@ def _binary(seen: Observations, kernel: Kernel, compiles: bool) -> Binary:
         raise UncountableError(f"it is not among the {MAX_COMPILED} slowest")
     if kernel.target.is_amd or seen.gpu.vendor != "nvidia":
         raise UncountableError("only NVIDIA's code is read")
-    if (binary := binary_of(kernel, assembled=True)).error:
+    if (binary := binary_of(kernel, assembled=True, listed=True)).error:
         raise UncountableError(binary.error)
     return binary
 
@@ -212,6 +215,7 @@ def _find_patterns(
         try:
             run = replay.replay(kernel, seen.samples[study.site])
             study.patterns, study.is_even = patterns(kernel, binary, run), run.is_even
+            study.sources = sources(kernel, run, study.patterns)
         except Exception as error:
             notes.append(f"its vectors and sectors are unknown: {reason_for(error)}")
     return notes
@@ -225,8 +229,10 @@ def _model(
         return None
     live = [each for each in study.patterns if _is_counted(study, each)]
     blocks = study.programs * kernel.attributes.num_ctas
-    turns = max((each.executions for each in live), default=1.0)
-    spilled_bytes = binary.spilled_bytes + binary.spilled_in_loops_bytes * max(turns - 1, 0)
+    # Warps that are specialised run different code side by side.
+    is_readable = study.sources and binary.warps == kernel.num_warps
+    code = stretches_of(instructions_in(binary.listing), study.sources) if is_readable else ()
+    spilled_bytes = binary.has_spills * (local_bytes(code) or 2 * binary.stack_bytes)
     return Model(
         gpu=seen.gpu,
         blocks=blocks,
@@ -240,7 +246,7 @@ def _model(
         accessed_bytes=tuple(_accessed_bytes(study, live)),
         spilled_bytes=spilled_bytes * blocks * binary.warps * seen.gpu.warp_size,
         stack_bytes=binary.stack_bytes,
-        loads_in_flight=binary.loads_in_flight,
+        code=code,
     )
 
 

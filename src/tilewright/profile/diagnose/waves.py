@@ -1,12 +1,15 @@
-"""A model of one Triton launch. A wave lasts as long as its SMs, its memory or its latency need."""
+"""A model of one Triton launch. A wave takes what one program or the busiest unit needs."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 from tilewright.hardware import Gpu
 from tilewright.occupancy import SCHEDULERS
 from tilewright.profile.diagnose import costs
-from tilewright.profile.diagnose.accesses import LINE_BYTES, Pattern
+from tilewright.profile.diagnose.accesses import LINE_BYTES, VECTOR_BYTES, Pattern
+from tilewright.profile.diagnose.machine_code import Stretch, with_wider_accesses
+from tilewright.profile.diagnose.program import Lone, Traffic, time_alone
 from tilewright.trace.records import SECTOR_BYTES
 
 _L1_BYTES = 128 << 10  # what stays in an SM's cache, beside its shared memory
@@ -30,7 +33,7 @@ class Model:
     accessed_bytes: tuple[float, ...]  # for each of those
     spilled_bytes: float  # stored and loaded again
     stack_bytes: int  # of one thread
-    loads_in_flight: float  # of one thread, in a loop
+    code: tuple[Stretch, ...]  # empty if it cannot be read
     split: float = 1  # into how many blocks each of the real ones is cut
     are_merged: bool = False  # into so few that starting them takes no time
 
@@ -48,82 +51,105 @@ class Model:
     def with_whole_vectors(self, mended: list[Pattern]) -> "Model":
         def ideal(access: Pattern) -> Pattern:
             lines_per_byte = min(access.lines_per_byte, 1 / LINE_BYTES)
-            if self._stalls(access):
+            is_copied = (access.vector_bytes or _LEAST_COPY_BYTES) >= _LEAST_COPY_BYTES
+            if self.has_dot and access.kind == "load" and not is_copied:
                 access = replace(access, prefetch_turns=max(self.stages - 1, 0))
             access = replace(access, sector_use=1.0, program_use=1.0, line_use=1.0)
-            return replace(access, lines_per_byte=lines_per_byte, vector_bytes=16)
+            return replace(access, lines_per_byte=lines_per_byte, vector_bytes=VECTOR_BYTES)
 
-        return replace(self, accesses=tuple(ideal(a) if a in mended else a for a in self.accesses))
+        factors = {
+            each.place: min(VECTOR_BYTES, each.thread_bytes) // (each.vector_bytes or VECTOR_BYTES)
+            for each in mended
+        }
+        accesses = tuple(ideal(each) if each in mended else each for each in self.accesses)
+        return replace(self, accesses=accesses, code=with_wider_accesses(self.code, factors))
 
-    def _stalls(self, access: Pattern) -> bool:
-        is_narrow = (access.vector_bytes or _LEAST_COPY_BYTES) < _LEAST_COPY_BYTES
-        return self.has_dot and is_narrow and access.kind == "load"
+    @property
+    def turns(self) -> float:
+        """Of its longest walk through memory, which is the most parts that it can be cut into."""
+        walks = (each.executions for each in self.accesses if each.tensor_bytes > _L1_BYTES)
+        return max(walks, default=1)
 
     def _wave_ns(self, running: int, blocks: int) -> float:
         if not running:
             return 0.0
         gpu, on_one_sm = self.gpu, math.ceil(running / self.gpu.sm_count)
-        cycle_ns = 1e6 / gpu.clock_khz
         stacks_bytes = self.stack_bytes * self.warps * gpu.warp_size * on_one_sm
         stays = stacks_bytes <= _SPILL_CACHE_BYTES
         spill_rate = costs.L1_BYTES_PER_CYCLE if stays else costs.SPILLED_BYTES_PER_CYCLE
-        idle_schedulers = max(SCHEDULERS / (on_one_sm * self.warps), 1)
-        compute_ns = self.compute_ns / costs.COMPUTE_EFFICIENCY * gpu.sm_count * idle_schedulers
-        pairs = list(zip(self.accesses, self.accessed_bytes, strict=True))
-        narrow_loads = sum(
-            size_bytes / (access.vector_bytes or 1) / gpu.warp_size
-            for access, size_bytes in pairs
-            if self._stalls(access)
-        )
-        cycles = self.spilled_bytes / spill_rate + max(
-            compute_ns / cycle_ns + narrow_loads * costs.NARROW_OPERAND_CYCLES,
-            sum(access.lines_per_byte * size_bytes for access, size_bytes in pairs),
-            sum(_l2_cycles(*each) for each in pairs)
-            or self.distinct_bytes / costs.L2_BYTES_PER_CYCLE,
-            0 if self.are_merged else blocks * costs.PROGRAM_START_CYCLES,
-        )
-        moved_bytes = self.distinct_bytes + sum(_wasted_bytes(*each) for each in pairs)
-        fits_l2 = moved_bytes <= gpu.l2_bytes / 2
+        moved_bytes = self.distinct_bytes + sum(_wasted_bytes(*each) for each in self._traffic)
         if stacks_bytes * min(running, gpu.sm_count) > gpu.l2_bytes / 2:
             moved_bytes += self.spilled_bytes
         memory_ns = moved_bytes / (gpu.bandwidth_bytes_per_s * costs.MEMORY_EFFICIENCY / 1e9)
-        trip_ns = costs.L2_LATENCY_NS if fits_l2 else costs.MEMORY_LATENCY_NS
-        return max(
-            cycles * cycle_ns / blocks * on_one_sm,
-            memory_ns / blocks * running,
-            self.round_trips / self.split * trip_ns,
-        )
+        # In cycles: how long a group keeps the busiest unit of its SM, and how long it takes alone.
+        spills = self.spilled_bytes / spill_rate / blocks / self._groups
+        own = spills + self._busy_cycles / self.split
+        alone = max(spills + self._lone.time / self.split, own)
+        crowded = max(own * self._groups * on_one_sm, memory_ns / self._cycle_ns / blocks * running)
+        # While one group waits others work, but not always: they do not take turns perfectly.
+        cycles = own + math.hypot(alone - own, crowded - own)
+        starts = 0 if self.are_merged else costs.PROGRAM_START_CYCLES * on_one_sm
+        return max(cycles, starts) * self._cycle_ns
 
     @property
-    def round_trips(self) -> float:
-        """How often a program waits for memory, one time after another."""
-        loads = [each for each in self.accesses if each.kind == "load" and each.vector_bytes]
-        threads = self.warps * self.gpu.warp_size
-        in_a_turn = sum(
-            math.ceil(each.live_bytes / threads / (each.vector_bytes or 1))
-            for each in loads
-            if each.executions > 1 and not each.prefetch_turns
-        )
-        unrolled = max(self.loads_in_flight / in_a_turn, 1) if in_a_turn else 1
-        return max(
-            (
-                max(
-                    each.executions
-                    / (1 + each.prefetch_turns if each.prefetch_turns else unrolled),
-                    1,
-                )
-                for each in loads
-                if each.tensor_bytes > _L1_BYTES
-            ),
-            default=0.0,
-        )
+    def _groups(self) -> float:
+        """Of a program. A group has a warp on each scheduler, and soon drifts from the others."""
+        return max(self.warps / SCHEDULERS, 1)
+
+    @property
+    def _cycle_ns(self) -> float:
+        return 1e6 / self.gpu.clock_khz
+
+    @property
+    def _traffic(self) -> list[tuple[Pattern, float]]:
+        return list(zip(self.accesses, self.accessed_bytes, strict=True))
+
+    @property
+    def _compute_cycles(self) -> float:
+        """Of a group, if it could use the whole of an SM."""
+        share_ns = self.compute_ns * self.gpu.sm_count / self.blocks / self._groups
+        return share_ns / self._cycle_ns / costs.COMPUTE_EFFICIENCY
+
+    @functools.cached_property
+    def _busy_cycles(self) -> float:
+        reads = sum(_l2_cycles(*each) for each in self._traffic if each[0].kind == "load")
+        writes = sum(_l2_cycles(*each) for each in self._traffic if each[0].kind != "load")
+        l2 = max(reads, writes) + min(reads, writes) * costs.L2_OTHER_WAY
+        l1 = sum(access.lines_per_byte * size_bytes for access, size_bytes in self._traffic)
+        memory = max(l1, l2 or self.distinct_bytes / costs.L2_BYTES_PER_CYCLE)
+        return max(self._lone.busy, self._compute_cycles, memory / self.blocks / self._groups)
+
+    @functools.cached_property
+    def _lone(self) -> Lone:
+        fits_l2 = self.distinct_bytes <= self.gpu.l2_bytes / 2
+        trip = (costs.L2_LATENCY_NS if fits_l2 else costs.MEMORY_LATENCY_NS) / self._cycle_ns
+        found: dict[str, Traffic] = {}
+        for access, size_bytes in self._traffic:
+            # A sector stays in L1 for the executions that read the rest of it.
+            misses = min(access.live_bytes / access.program_use / SECTOR_BYTES, 1)
+            latency = max(trip * misses * (access.tensor_bytes > _L1_BYTES), costs.RESULT_CYCLES)
+            cycles = max(_l2_cycles(access, size_bytes), access.lines_per_byte * size_bytes)
+            earlier = found[access.place].transfer if access.place in found else 0
+            transfer = earlier + cycles / self.blocks / self._groups
+            found[access.place] = Traffic(latency, transfer, bool(access.prefetch_turns))
+        warps = min(self.warps, SCHEDULERS)
+        compute = self._compute_cycles * SCHEDULERS / warps
+        if self.code:
+            return time_alone(self.code, warps, compute, found)
+        waits = [
+            found[each.place].latency * max(each.executions / max(each.prefetch_turns, 1), 1)
+            for each in self.accesses
+            if each.kind == "load" and each.vector_bytes
+        ]
+        return Lone(max([compute, *waits]), 0)
 
 
 def _l2_cycles(access: Pattern, size_bytes: float) -> float:
     """For which the access occupies its SM's path to L2. Every store takes it, unmerged."""
     lines, use = access.lines_per_byte * size_bytes, access.sector_use or 1
     if access.kind != "load" and use < 1:
-        return lines * costs.PARTIAL_STORE_CYCLES + size_bytes / use / SECTOR_BYTES
+        sectors = size_bytes / use / SECTOR_BYTES
+        return max(lines * costs.PARTIAL_LINE_CYCLES, sectors * costs.PARTIAL_SECTOR_CYCLES)
     if access.kind == "load" and access.tensor_bytes <= _L1_BYTES:
         return 0.0
     misses = lines * min(use / access.program_use, 1)

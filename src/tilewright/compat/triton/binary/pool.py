@@ -49,12 +49,12 @@ _idle: list["_Worker"] = []
 
 
 @functools.lru_cache(maxsize=4096)
-def binary_of(kernel: Kernel, *, assembled: bool = False) -> Binary:
-    answer = _ask(kernel, assembled)
+def binary_of(kernel: Kernel, *, assembled: bool = False, listed: bool = False) -> Binary:
+    answer = _ask(kernel, assembled, listed)
     if isinstance(answer, Binary):
         return answer
     for other in _local.upcoming() if _local.upcoming else ():
-        _ask(other, assembled)
+        _ask(other, assembled, listed)
     return answer.get()
 
 
@@ -68,10 +68,11 @@ def expecting(upcoming: Callable[[], Iterable[Kernel]]) -> Iterator[None]:
         _local.upcoming = outer
 
 
-def _ask(kernel: Kernel, assembled: bool) -> Binary | AsyncResult[Binary]:
+def _ask(kernel: Kernel, assembled: bool, listed: bool) -> Binary | AsyncResult[Binary]:
     options = json.dumps(kernel.options, default=str)
-    request = Request(kernel.ttir, options, json.dumps(kernel.target), assembled)
-    for known in (request, dataclasses.replace(request, assembled=True)):
+    request = Request(kernel.ttir, options, json.dumps(kernel.target), assembled, listed)
+    fuller = (dataclasses.replace(request, assembled=True, listed=each) for each in (listed, True))
+    for known in dict.fromkeys((request, *fuller)):
         if stored := _memo.find(_key(known)):
             return _decoded(stored)
     with _lock:

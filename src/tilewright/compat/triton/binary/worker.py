@@ -52,6 +52,7 @@ def inspect(request: Request) -> Binary:
         optimise(llvm_module, *args, **kwargs)
 
     log, assembly, cubin = io.StringIO(), "", b""
+    is_listed, places = request.listed and backend.target.backend == "cuda", list[str]()
     llvm.optimize_module = keep_then_optimise
     try:
         with _refusal():
@@ -60,6 +61,8 @@ def inspect(request: Request) -> Binary:
         with _refusal(), contextlib.suppress(_EnoughError), contextlib.redirect_stdout(log):
             *_, to_assembly, to_binary = stages.values()
             assembly = to_assembly(stages["llir"](module, metadata), metadata)
+            if is_listed:
+                assembly, places = sass.with_a_line_for_each_op(assembly)
             cubin = to_binary(assembly, metadata)
     except _RefusedError as refusal:
         cause = refusal.__cause__
@@ -69,17 +72,13 @@ def inspect(request: Request) -> Binary:
     prefetched = {access.place for access in accesses if access.prefetch_turns}
     registers = re.search(r"Used (\d+) registers", log.getvalue())
     registers = registers or re.search(r"\.vgpr_count: +(\d+)", assembly)
-    local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+)", log.getvalue())
-    stack_bytes, stored, loaded = map(int, local.groups()) if local else (0, 0, 0)
+    local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log.getvalue())
+    stack_bytes, spilled_bytes = map(int, local.groups()) if local else (0, 0)
     compile_s = time.thread_time() + _children_s() - started_s
-    # Reading the machine code takes a while, and a loop with a dot is never unrolled.
-    may_unroll = bool(local) and "scf.for" in request.ttir and "tt.dot" not in request.ttir
-    looped_bytes, loads_in_flight = sass.in_loops(cubin) if stored or may_unroll else (0, 0)
     return Binary(
         stack_bytes=stack_bytes,
-        spilled_bytes=stored + loaded,
-        spilled_in_loops_bytes=min(looped_bytes, stored + loaded),
-        loads_in_flight=loads_in_flight,
+        has_spills=spilled_bytes > 0,
+        listing=sass.listing(cubin, places) if is_listed else "",
         vector_bytes=llir.vector_bytes(unoptimised[0]),
         compile_s=compile_s,
         shared_bytes=module.get_int_attr("ttg.shared"),
