@@ -21,7 +21,8 @@ import triton
 import tilewright as tw
 from benchmarks import workloads
 from benchmarks.profiler import planted, training
-from tilewright.compat import virtual_gpu
+from tilewright.compat import hooks, virtual_gpu
+from tilewright.compat.seam import Rank, handling
 
 _SCALES = {"tiny": 1 / 8, "test": 1 / 8, "real": 1}
 _LEAST_ROUNDS, _LEAST_S = 7, 0.3
@@ -75,6 +76,7 @@ def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
             and (first.kind, first.file, first.line) == planted.cause_of(script),
             "twin": [each.kind for each in cured.advice],
             "saves_ns": first and first.saves_ns,
+            "gpu_ns": [each.step.gpu_ns for each in (slow, cured)],
         }
         if not slow.predicted:
             # The first two steps have lengths that the profile has compiled or tuned for.
@@ -96,7 +98,7 @@ def resources_in_cubin(cubin: bytes) -> tuple[int, int]:
 
 
 def _launches(size: str) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Each makes one launch of a Triton kernel, and returns that."""
+    """Each makes one launch of a Triton kernel."""
     for name, (build, sizes) in workloads.WORKLOADS.items():
         yield name, build("cuda", *sizes[size]).launch
     for name in planted.NAMES + planted.UNSEEN:
@@ -106,9 +108,22 @@ def _launches(size: str) -> Iterator[tuple[str, Callable[[], object]]]:
             yield f"{name}, cured", script.build(True, _SCALES[size])
 
 
+def _kernel_of(launch: Callable[[], object]) -> Any:
+    launched = []
+
+    def note(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        launched.append(run(*args, **kwargs))
+        return launched[-1]
+
+    with handling(Rank.RECORD, {hooks.JIT_RUN: note}):
+        launch()
+    (kernel,) = launched
+    return kernel
+
+
 def launch_each(flags: argparse.Namespace) -> list[str]:
     """For ncu to watch."""
-    return [launch().name for _, launch in _launches(flags.size)]
+    return [_kernel_of(launch).name for _, launch in _launches(flags.size)]
 
 
 def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]:
@@ -117,7 +132,7 @@ def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]
         pass
     for name, launch in _launches(flags.size):
         with tw.profile(target=target) as profile:
-            compiled = launch()
+            compiled = _kernel_of(launch)
         (ours,) = profile.variants
         accesses = [access for line in ours.lines for access in line.accesses]
         entry = found[name] = {

@@ -119,7 +119,7 @@ def advice(flags: argparse.Namespace) -> Rows:
     """On a GPU, what the twin really saves is set against each of the two profiles' figures."""
     from benchmarks.profiler.planted import NAMES, UNSEEN, load
 
-    figures = "saves us", "the twin saves", "saved over predicted"
+    figures = "saves us", "the twin saves", "saved over predicted", "GPU us of both"
     yield ("script", "profile", "first advice", "it is the cause", "twin's", *figures), None
     names = [name for name in UNSEEN + NAMES if name in (flags.only or [name])]
     predicted = predictions(flags, [("advice", name, "predicted") for name in names])
@@ -135,7 +135,8 @@ def advice(flags: argparse.Namespace) -> Rows:
             share = f"{saved_ns / runs['measured']['slow_ns']:.0%}" if saved_ns else "no GPU"
             label, twin = name + " (unseen)" * (name in UNSEEN), ", ".join(run["twin"]) or "none"
             cells = f"{(run['saves_ns'] or 0) / 1e3:.0f}", share, f"{ratio:.2f}" if ratio else ""
-            yield (label, where, run["first"], run["named"], twin, *cells), met
+            gpu = " ".join(f"{each / 1e3:.0f}" for each in run["gpu_ns"])
+            yield (label, where, run["first"], run["named"], twin, *cells, gpu), met
 
 
 def resources(flags: argparse.Namespace) -> Rows:

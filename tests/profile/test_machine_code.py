@@ -39,7 +39,7 @@ def executed(profile):
     """For one thread, how often each kind of instruction runs, and the bytes that it moves."""
     (studied,) = study_all(*profile.diagnose.__wrapped__.args)
     counts, size_bytes = collections.Counter(), 0
-    for stretch in studied.studies[0].model.code:
+    for stretch in studied.studies[0].code:
         for each in stretch.instructions:
             counts[each.name] += stretch.executions
             size_bytes += stretch.executions * each.size_bytes * (each.name in GLOBAL_ACCESSES)

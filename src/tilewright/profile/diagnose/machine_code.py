@@ -152,7 +152,7 @@ def _is_within_an_op(loop: Sequence[Instruction]) -> bool:
 def _rare(code: Sequence[Instruction], loops: Sequence[range]) -> set[int]:
     """The indices of the paths within one op that loop or call, and that a branch can pass by."""
     rare = {at for loop in loops for at in loop}
-    marks = sorted(rare | {at for at, each in enumerate(code) if each.name == "CALL"})
+    marks = [loop.start for loop in loops] + [n for n, e in enumerate(code) if e.name == "CALL"]
     skips = [range(at + 1, e.target) for at, e in enumerate(code) if e.is_conditional]
     for mark in marks:
         around = min((each for each in skips if mark in each), key=len, default=range(0))

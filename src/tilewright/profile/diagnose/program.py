@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.compat.triton.binary.sass import NO_BARRIER, Instruction
@@ -30,6 +29,7 @@ _PIPES = {
 class Traffic:
     """Of one global access op, in cycles."""
 
+    place: str
     latency: float
     transfer: float  # of all its executions in one group, on the SM's path to L2
     is_prefetched: bool  # for a later turn of its loop
@@ -43,13 +43,12 @@ class Lone:
     busy: float  # of the unit of the SM that has the most to do, memory's aside
 
 
+@functools.lru_cache(maxsize=8)  # most changes to a model leave this as it was
 def time_alone(
-    code: Sequence[Stretch],
-    warps: int,
-    tensor_cycles: float,
-    traffic: Mapping[str, Traffic],
+    code: tuple[Stretch, ...], warps: int, tensor_cycles: float, accesses: tuple[Traffic, ...]
 ) -> Lone:
-    """Each warp has a scheduler, and one stands for all. `traffic` is by place."""
+    """Each warp has a scheduler. They are taken to keep in step, so one stands for all."""
+    traffic = {each.place: each for each in accesses}
     counts: dict[str, float] = collections.defaultdict(float)  # by pipe, and by access
     for stretch in code:
         for each in stretch.instructions:

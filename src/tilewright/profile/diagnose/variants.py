@@ -21,7 +21,7 @@ from tilewright.profile.count.graph import UncountableError, reason_for
 from tilewright.profile.count.tally import AtOp
 from tilewright.profile.diagnose import replay
 from tilewright.profile.diagnose.accesses import Pattern, patterns, sources
-from tilewright.profile.diagnose.machine_code import Source, local_bytes, stretches_of
+from tilewright.profile.diagnose.machine_code import Stretch, local_bytes, stretches_of
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.waves import Model
 from tilewright.profile.diagnosis import Access, Line, Variant
@@ -45,7 +45,7 @@ class Study:
     programs: int = 0
     counts: dict[_Key, float] | None = None  # of one launch
     patterns: list[Pattern] = field(default_factory=list)
-    sources: dict[str, list[Source]] = field(default_factory=dict)
+    code: tuple[Stretch, ...] = ()
     is_even: bool = False
     model: Model | None = None
 
@@ -210,12 +210,13 @@ def _counts(seen: Observations, kernel: Kernel, counter: Counter, site: int) -> 
 def _find_patterns(
     seen: Observations, kernel: Kernel, binary: Binary, studies: list[Study]
 ) -> list[str]:
-    notes = []
+    # Warps that are specialised run different code side by side.
+    notes, code = [], instructions_in(binary.listing) if binary.warps == kernel.num_warps else []
     for study in studies:
         try:
             run = replay.replay(kernel, seen.samples[study.site])
             study.patterns, study.is_even = patterns(kernel, binary, run), run.is_even
-            study.sources = sources(kernel, run, study.patterns)
+            study.code = stretches_of(code, sources(kernel, run, study.patterns))
         except Exception as error:
             notes.append(f"its vectors and sectors are unknown: {reason_for(error)}")
     return notes
@@ -229,10 +230,7 @@ def _model(
         return None
     live = [each for each in study.patterns if _is_counted(study, each)]
     blocks = study.programs * kernel.attributes.num_ctas
-    # Warps that are specialised run different code side by side.
-    is_readable = study.sources and binary.warps == kernel.num_warps
-    code = stretches_of(instructions_in(binary.listing), study.sources) if is_readable else ()
-    spilled_bytes = binary.has_spills * (local_bytes(code) or 2 * binary.stack_bytes)
+    spilled_bytes = binary.has_spills * (local_bytes(study.code) or 2 * binary.stack_bytes)
     return Model(
         gpu=seen.gpu,
         blocks=blocks,
@@ -246,7 +244,7 @@ def _model(
         accessed_bytes=tuple(_accessed_bytes(study, live)),
         spilled_bytes=spilled_bytes * blocks * binary.warps * seen.gpu.warp_size,
         stack_bytes=binary.stack_bytes,
-        code=code,
+        code=study.code,
     )
 
 

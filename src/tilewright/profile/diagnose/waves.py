@@ -131,11 +131,13 @@ class Model:
             cycles = max(_l2_cycles(access, size_bytes), access.lines_per_byte * size_bytes)
             earlier = found[access.place].transfer if access.place in found else 0
             transfer = earlier + cycles / self.blocks / self._groups
-            found[access.place] = Traffic(latency, transfer, bool(access.prefetch_turns))
+            found[access.place] = Traffic(
+                access.place, latency, transfer, bool(access.prefetch_turns)
+            )
         warps = min(self.warps, SCHEDULERS)
         compute = self._compute_cycles * SCHEDULERS / warps
         if self.code:
-            return time_alone(self.code, warps, compute, found)
+            return time_alone(self.code, warps, compute, tuple(found.values()))
         waits = [
             found[each.place].latency * max(each.executions / max(each.prefetch_turns, 1), 1)
             for each in self.accesses
