@@ -27,13 +27,12 @@ from tilewright.compat.seam import Rank, handling
 _SCALES = {"tiny": 1 / 8, "test": 1 / 8, "real": 1}
 _LEAST_ROUNDS, _LEAST_S = 7, 0.3
 _PROFILED_STEPS = 5
-_COMPILING = "recompile", "autotune"
 
 
 def profile_of_a_step(
     script: ModuleType, cured: bool, scale: float, target: str | None = None
-) -> Any:
-    """After a first step, in which kernels are compiled and tuned."""
+) -> tuple[Any, Callable[[], object]]:
+    """The profile and the step. It has run before, so kernels have been compiled and tuned."""
     with tw.profile(target=target):  # with no GPU, this brings in the virtual one
         pass
     # Each profile on the virtual GPU would tune afresh, unless one check is around them all.
@@ -44,7 +43,7 @@ def profile_of_a_step(
             step = planted.warmed_up(script, cured, scale)
         with tw.profile() as profile:
             step()
-    return profile
+    return profile, step
 
 
 def _wall_ns(steps: Sequence[Callable[[], object]]) -> list[float]:
@@ -57,18 +56,19 @@ def _wall_ns(steps: Sequence[Callable[[], object]]) -> list[float]:
 
 def compile_ahead(flags: argparse.Namespace, name: str) -> None:
     """Fills the caches, so that the process that is timed has the GPU for less long."""
-    if (script := planted.load(name)).KIND not in _COMPILING:
+    if (script := planted.load(name)).KIND not in planted.COMPILING:
         for cured in False, True:
-            profile_of_a_step(script, cured, _SCALES[flags.size]).diagnose()
+            profile_of_a_step(script, cured, _SCALES[flags.size])[0].diagnose()
 
 
 def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
     script, scale = planted.load(name), _SCALES[flags.size]
     with tempfile.TemporaryDirectory() as folder:
-        if script.KIND in _COMPILING:  # or a recompile would cost nothing
+        if script.KIND in planted.COMPILING:  # or a recompile would cost nothing
             os.environ["TRITON_CACHE_DIR"] = folder
         target = flags.target if where == "predicted" else None
-        slow, cured = (profile_of_a_step(script, each, scale, target) for each in (False, True))
+        runs = [profile_of_a_step(script, each, scale, target) for each in (False, True)]
+        (slow, cured), steps = zip(*runs, strict=True)
         first = slow.advice[0] if slow.advice else None
         found = {
             "first": f"{first.kind}:{first.line}" if first else "none",
@@ -79,10 +79,6 @@ def advice(flags: argparse.Namespace, name: str, where: str) -> dict[str, Any]:
             "gpu_ns": [each.step.gpu_ns for each in (slow, cured)],
         }
         if not slow.predicted:
-            # The first two steps have lengths that the profile has compiled or tuned for.
-            steps = [planted.warmed_up(script, each, scale) for each in (False, True)]
-            for step in steps:
-                step()
             found["slow_ns"], cured_ns = _wall_ns(steps)
             found["saved_ns"] = found["slow_ns"] - cured_ns
     return found
@@ -97,15 +93,14 @@ def resources_in_cubin(cubin: bytes) -> tuple[int, int]:
     return int(registers), int(stack_bytes)
 
 
-def _launches(size: str) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Each makes one launch of a Triton kernel."""
-    for name, (build, sizes) in workloads.WORKLOADS.items():
+def _launches(name: str, size: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Of a workload or a script. Each makes one launch of a Triton kernel."""
+    if name in workloads.WORKLOADS:
+        build, sizes = workloads.WORKLOADS[name]
         yield name, build("cuda", *sizes[size]).launch
-    for name in planted.NAMES + planted.UNSEEN:
-        script = planted.load(name)
-        if script.KIND not in ("fuse", "graph", "host-wait", *_COMPILING):
-            yield name, script.build(False, _SCALES[size])
-            yield f"{name}, cured", script.build(True, _SCALES[size])
+    elif (script := planted.load(name)).KIND not in planted.OF_THE_HOST:
+        yield name, script.build(False, _SCALES[size])
+        yield f"{name}, cured", script.build(True, _SCALES[size])
 
 
 def _kernel_of(launch: Callable[[], object]) -> Any:
@@ -121,16 +116,17 @@ def _kernel_of(launch: Callable[[], object]) -> Any:
     return kernel
 
 
-def launch_each(flags: argparse.Namespace) -> list[str]:
+def launch_each(flags: argparse.Namespace, *names: str) -> list[str]:
     """For ncu to watch."""
-    return [_kernel_of(launch).name for _, launch in _launches(flags.size)]
+    launches = (launch for name in names for _, launch in _launches(name, flags.size))
+    return [_kernel_of(launch).name for launch in launches]
 
 
-def variants(flags: argparse.Namespace, where: str) -> dict[str, dict[str, Any]]:
+def variants(flags: argparse.Namespace, subject: str, where: str) -> dict[str, dict[str, Any]]:
     target, found = flags.target if where == "predicted" else None, {}
     with tw.profile(target=target):
         pass
-    for name, launch in _launches(flags.size):
+    for name, launch in _launches(subject, flags.size):
         with tw.profile(target=target) as profile:
             compiled = _kernel_of(launch)
         (ours,) = profile.variants

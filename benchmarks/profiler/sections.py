@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks.profiler.processes import TIMEOUT_S, measure, predictions, run_here, side_by_side
 
@@ -139,18 +140,32 @@ def advice(flags: argparse.Namespace) -> Rows:
             yield (label, where, run["first"], run["named"], twin, *cells, gpu), met
 
 
+def _subjects(flags: argparse.Namespace) -> list[str]:
+    from benchmarks.profiler.planted import NAMES, OF_THE_HOST, UNSEEN, load
+    from benchmarks.workloads import WORKLOADS
+
+    scripts = (name for name in NAMES + UNSEEN if load(name).KIND not in OF_THE_HOST)
+    return [name for name in (*WORKLOADS, *scripts) if name in (flags.only or [name])]
+
+
+def _variants(flags: argparse.Namespace, where: str) -> dict[str, Any]:
+    run = predictions if where == "predicted" else side_by_side
+    found = run(flags, [("variants", name, where) for name in _subjects(flags)])
+    return {name: entry for each in found for name, entry in each.items()}
+
+
 def resources(flags: argparse.Namespace) -> Rows:
     """Those found with no GPU, against Triton's own cubin, and against any driver."""
-    real = measure(flags, "variants", "measured") if _has_gpu() else {}
+    real = _variants(flags, "measured") if _has_gpu() else {}
     yield ("kernel", "registers, local bytes, programs on an SM", "cubin", "driver"), None
-    for name, ours in measure(flags, "variants", "predicted").items():
+    for name, ours in _variants(flags, "predicted").items():
         driver = real[name]["driver"] if real else None
         met = ours["resources"][:2] == ours["cubin"] and driver in (None, ours["resources"])
         yield (name, ours["resources"], ours["cubin"], driver or "no GPU"), met
 
 
 def sectors(flags: argparse.Namespace) -> Rows:
-    ours = measure(flags, "variants", "predicted")
+    ours = _variants(flags, "predicted")
     metrics = {
         kind: f"smsp__sass_average_data_bytes_per_sector_mem_global_op_{op}.pct"
         for kind, op in (("load", "ld"), ("store", "st"))
@@ -165,7 +180,8 @@ def sectors(flags: argparse.Namespace) -> Rows:
         "--metrics",
         ",".join([*metrics.values(), copies]),
     ]
-    command = ["ncu", *options, "-k", f"regex:^({kernels})$", *_child(flags, "launch_each")]
+    child = _child(flags, "launch_each", *_subjects(flags))
+    command = ["ncu", *options, "-k", f"regex:^({kernels})$", *child]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=True)
     lines = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
     read = {(int(x["ID"]), x["Metric Name"]): x["Metric Value"].replace("n/a", "0") for x in lines}

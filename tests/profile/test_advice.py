@@ -30,7 +30,7 @@ SCRIPTS = """
 @pytest.mark.parametrize("name", SCRIPTS.split())
 def test_the_first_advice_names_the_planted_cause_and_the_twin_does_not_get_it(name):
     script = planted.load(name)
-    slow, cured = (profile_of_a_step(script, is_cured, 1 / 8) for is_cured in (False, True))
+    slow, cured = (profile_of_a_step(script, is_cured, 1 / 8)[0] for is_cured in (False, True))
     first = slow.to_json()["advice"][0]
     assert (first["kind"], first["file"], first["line"]) == planted.cause_of(script)
     assert script.KIND not in [each.kind for each in cured.advice]
@@ -144,6 +144,23 @@ def test_the_cause_of_each_compile_and_autotuning_run():
     ]
     assert p.compiles[-1].configs == 3 and p.advice == []  # powers of two soon run out
     assert p.step.bound in ("compiling", "autotuning") and p.step.steady_bound == "launches"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "advice"), [((3, 5, 6), ["recompile"]), ((3, 5), []), ((2, 4, 8, 16, 5), [])]
+)
+def test_one_recompile_is_enough_if_there_were_others_before_the_profile(earlier, advice):
+    @triton.jit
+    def fill(x, VALUE: tl.constexpr):
+        tl.store(x, VALUE)
+
+    x = torch.ones(1, device="cuda")
+    with tw.profile():
+        for value in earlier:
+            fill[(1,)](x, value)
+    with tw.profile() as p:
+        fill[(1,)](x, 7)
+    assert [each.kind for each in p.advice] == advice
 
 
 def test_dynamos_compiles_are_no_part_of_the_work():

@@ -18,6 +18,9 @@ from benchmarks.profiler import unseen
 
 NAMES = [each.name for each in pkgutil.iter_modules(__path__) if each.name != "__main__"]
 UNSEEN = [each.name for each in pkgutil.iter_modules(unseen.__path__)]
+COMPILING = "recompile", "autotune"
+OF_THE_HOST = "fuse", "graph", "host-wait", *COMPILING
+_STEPS_TO_REPEAT = 8  # a step may compile just once, and that is no fault unless it goes on
 
 
 def load(name: str) -> ModuleType:
@@ -33,6 +36,7 @@ def cause_of(script: ModuleType) -> tuple[str, str, int]:
 
 def warmed_up(script: ModuleType, cured: bool, scale: float) -> Callable[[], object]:
     step = script.build(cured, scale)
-    step()
+    for _ in range(_STEPS_TO_REPEAT if script.KIND in COMPILING else 1):
+        step()
     torch.cuda.synchronize()
     return step

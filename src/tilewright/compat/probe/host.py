@@ -34,6 +34,7 @@ class Pause:
     at: Frame | None = None
     key: Key | None = None
     nearest: Key | None = None  # the most similar key that came before, if any did
+    earlier: Sequence[Key] = ()  # the latest that did, in this profile or before it
     kernel: Kernel | None = None  # that was compiled; of an autotuner's, the first
     configs: int = 0  # that were tried
     compiled: int = 0  # of those
@@ -110,9 +111,8 @@ class HostLog:
                 pause.key = _key_of(pause.kernel)
                 known = list(function.device_caches[args[2]][0].values())[-_MAX_COMPARED:]
                 others = (each for each in known if each is not compiled and "src" in vars(each))
-                pause.nearest = _nearest(
-                    pause.key, [_key_of(kernel_of_compiled(k)) for k in others]
-                )
+                pause.earlier = [_key_of(kernel_of_compiled(each)) for each in others]
+                pause.nearest = _nearest(pause.key, pause.earlier)
         if tuning:
             tuning.compiled, tuning.kernel = tuning.compiled + 1, tuning.kernel or pause.kernel
         else:
@@ -128,10 +128,8 @@ class HostLog:
             key = {name: str(given[name]) for name in tuner.keys if name in given}
             key |= {f"{k}.dtype": str(v.dtype) for k, v in given.items() if hasattr(v, "dtype")}
             earlier = list(tuner.cache)[-_MAX_COMPARED:]
-            pause.key = key
-            pause.nearest = _nearest(
-                key, [dict(zip(key, map(str, k), strict=False)) for k in earlier]
-            )
+            pause.earlier = [dict(zip(key, map(str, each), strict=False)) for each in earlier]
+            pause.key, pause.nearest = key, _nearest(key, pause.earlier)
         return inner(tuner, kwargs)
 
     def _trial(self, inner: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +189,7 @@ def _key_of(kernel: Kernel) -> Key:
     return {name: str(value) for name, value in kernel.options.items()} | key
 
 
-def _nearest(key: Key, earlier: list[Key]) -> Key | None:
+def _nearest(key: Key, earlier: Sequence[Key]) -> Key | None:
     """Of those that differ in as little, the latest."""
 
     def traits(of: Key) -> set[tuple[str, str]]:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from tilewright.trace.records import SECTOR_BYTES, Access
 VECTOR_BYTES, LINE_BYTES = 16, 128
 _WARP = 32
 _FOR_REQUESTS = 2  # executions of one access in one program
+_REVISITED = 0.5  # the most of its sectors that a turn uses, and the least that the next shares
 _EXPLANATIONS = {
     "contiguity": "its lanes are adjacent, but the compiler cannot tell: make the stride a "
     "constexpr, or use tl.max_contiguous",
@@ -54,6 +56,9 @@ class Pattern:
     program_use: float = 1.0  # of the sectors that a whole program touches in this tensor
     line_use: float = 1.0  # likewise of the cache lines, but 1 if a program beside it shares them
     lines_per_byte: float = 0.0  # the cache lines of its requests, over its bytes
+    # If later executions use the rest of its sectors: what one uses, and its cache lines in bytes.
+    turn_use: float = 1.0
+    revisited_bytes: int = 0
     prefetch_turns: int = 0
     place: str = ""  # of its op, as the machine code has it
     thread_bytes: int = 0  # in one execution, live or not
@@ -92,6 +97,7 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
             program_use=uses[owner, first.kind == "load"],
             line_use=line_uses[owner, first.kind == "load"],
         )
+        common = functools.partial(common, **_revisits(replay, op, starts))
         layout = next((layouts[at] for at in static.places if at in layouts), None)
         width = layout and binary.vector_bytes.get(layout.place)
         lanes = [(_addresses(record, starts), record.live) for record in records]
@@ -187,6 +193,18 @@ def _program_uses(replay: Replay, starts: dict[int, int]) -> tuple[_Shares, _Sha
         )
 
     return shares(sectors), shares(lines)
+
+
+def _revisits(replay: Replay, op: int, starts: dict[int, int]) -> dict[str, Any]:
+    records = next((program[op] for program in replay.programs if op in program), [])[:2]
+    turns = [np.unique(_addresses(record, starts)[record.live]) for record in records]
+    if len(turns) < 2 or not len(turns[0]):
+        return {}
+    first, second = (np.unique(each // SECTOR_BYTES) for each in turns)
+    use = len(turns[0]) * records[0].itemsize / (len(first) * SECTOR_BYTES)
+    if use > _REVISITED or np.isin(first, second).mean() < _REVISITED:
+        return {}
+    return {"turn_use": use, "revisited_bytes": _changes(turns[0] // LINE_BYTES) * LINE_BYTES}
 
 
 def _touched(

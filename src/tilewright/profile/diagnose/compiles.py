@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.compat.probe.host import Pause
 from tilewright.compat.triton.binary.pool import binary_of, expecting
+from tilewright.findings.render import plural
 from tilewright.profile.diagnose import costs
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.variants import MAX_COMPILED
@@ -62,21 +63,25 @@ def _back_end_ns(pauses: Sequence[Pause]) -> dict[str, float]:
 def advise(compiles: Sequence[tuple[Pause, Compile]]) -> Iterator[Advice]:
     """An argument is at fault if it keeps taking values that no power of two would bound."""
     groups: dict[tuple[int, str, tuple[str, ...]], list[Compile]] = collections.defaultdict(list)
+    before: dict[object, int] = {}
     for pause, each in compiles:
         if blamed := tuple(cause.argument for cause in each.causes if _is_unbounded(cause)):
             groups[pause.function, each.kind, blamed].append(each)
-    for (_, kind, blamed), group in groups.items():
+            if (pause.function, each.kind, blamed) not in before:
+                before[pause.function, each.kind, blamed] = _repeats_before(pause, blamed)
+    for (function, kind, blamed), group in groups.items():
         first, names = group[0], " and ".join(f"`{name}`" for name in blamed)
         # Whatever else changed with them would still need one run for each of its values.
         needed = {_bounded(each.causes, blamed, kind) for each in group}
         needed -= {(), _bounded(first.causes, blamed, kind, before=True)}
         spare = len(group) - len(needed)
-        if spare < _LEAST_REPEATS or first.file is None or first.line is None:
+        repeats = spare + before[function, kind, blamed]
+        if not spare or repeats < _LEAST_REPEATS or first.file is None or first.line is None:
             continue
         time_ns = sum(each.time_ns for each in group)
         values = [c.after for each in group for c in each.causes if c.argument == blamed[0]]
         shown = ", ".join(values[:_SHOWN_VALUES]) + ", ..." * (len(values) > _SHOWN_VALUES)
-        evidence = f"{len(group):,} more times, for {say.duration(time_ns)}, because"
+        evidence = f"{plural(len(group), 'more time')}, for {say.duration(time_ns)}, because"
         if kind == "autotune":
             message = (
                 f"`{first.kernel}` is autotuned {evidence} its key has {names} ({shown}): "
@@ -97,6 +102,21 @@ def advise(compiles: Sequence[tuple[Pause, Compile]]) -> Iterator[Advice]:
         )
 
 
+def _repeats_before(pause: Pause, blamed: Sequence[str]) -> int:
+    """A profile of one step may have only one, of a series that began long before it."""
+    key = pause.key or {}
+    changes = [
+        {name: value for name, value in other.items() if key.get(name) != value}
+        for other in pause.earlier
+    ]
+    alike = [each.values() for each in changes if each.keys() == set(blamed)]
+    return max(sum(not all(map(_is_a_power_of_two, values)) for values in alike) - 1, 0)
+
+
+def _is_a_power_of_two(text: str) -> bool:
+    return text.isdecimal() and int(text).bit_count() <= 1
+
+
 def _number(text: str) -> float | None:
     try:
         return float(text)
@@ -108,9 +128,7 @@ def _is_unbounded(cause: Cause) -> bool:
     if cause.argument.startswith("num_") and cause.argument[4:] in ("warps", "stages", "ctas"):
         return False
     values = [_number(cause.before), _number(cause.after)]
-    return None not in values and not all(
-        text.isdecimal() and int(text).bit_count() <= 1 for text in (cause.before, cause.after)
-    )
+    return None not in values and not all(map(_is_a_power_of_two, (cause.before, cause.after)))
 
 
 def _bounded(

@@ -29,6 +29,7 @@ WAKING_NS, STARTING_NS = 4_000, 4_000
 L1_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, SPILLED_BYTES_PER_CYCLE = 128, 45, 32
 L2_REQUEST_CYCLES = 2  # for a cache line, however little of it is read
 PARTIAL_LINE_CYCLES, PARTIAL_SECTOR_CYCLES = 4, 1.5  # of a store that fills sectors only in part
+NARROW_SECTOR_CYCLES = 2  # the same, of less than a word for each thread
 L2_OTHER_WAY = 0.5  # the share of the lesser of loads and stores that the greater does not hide
 PIPE_CYCLES = {"alu": 2, "multiplier": 2, "special": 8, "double": 2}  # for a warp's instruction
 ACCESS_CYCLES = 2  # for a warp's global load or store, apart from its bytes

@@ -107,7 +107,7 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
     most_warps, even_ns = occupancy.most_warps(gpu), model.time_ns(ragged=False)
     if model.blocks < places:
         # Only a loop or an idle SM leaves a smaller program anything to gain.
-        split = max(min(places / model.blocks, model.turns), gpu.sm_count / model.blocks, 1)
+        split = max(min(places / model.blocks, model.most_parts), gpu.sm_count / model.blocks, 1)
         split_ns = replace(model, split=split).time_ns(ragged=False)
         message = (
             f"{name} has {plural(model.blocks, 'program')} for {gpu.sm_count} SMs, which have room "
@@ -153,7 +153,8 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
             f"{name} keeps {model.per_sm * model.warps} of an SM's {most_warps} "
             f"warps busy, too few to hide their latencies, and {cure}"
         )
-        full = replace(model, per_sm=_reachable_per_sm(variant, model))
+        code = () if variant.limiter == "blocks" else model.code  # as for a merged one
+        full = replace(model, per_sm=_reachable_per_sm(variant, model), code=code)
         gain_ns = even_ns - full.time_ns(ragged=False)
         yield _Cure("low-occupancy", None, message, model.time_ns() - gain_ns)
 

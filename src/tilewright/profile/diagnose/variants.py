@@ -46,6 +46,7 @@ class Study:
     counts: dict[_Key, float] | None = None  # of one launch
     patterns: list[Pattern] = field(default_factory=list)
     code: tuple[Stretch, ...] = ()
+    lanes: int = 1
     is_even: bool = False
     model: Model | None = None
 
@@ -216,7 +217,10 @@ def _find_patterns(
         try:
             run = replay.replay(kernel, seen.samples[study.site])
             study.patterns, study.is_even = patterns(kernel, binary, run), run.is_even
-            study.code = stretches_of(code, sources(kernel, run, study.patterns))
+            by_place = sources(kernel, run, study.patterns)
+            study.code = stretches_of(code, by_place)
+            ops = (each for found in by_place.values() for each in found)
+            _, study.lanes = max(((op.executions, op.lanes) for op in ops), default=(0, 1))
         except Exception as error:
             notes.append(f"its vectors and sectors are unknown: {reason_for(error)}")
     return notes
@@ -245,6 +249,7 @@ def _model(
         spilled_bytes=spilled_bytes * blocks * binary.warps * seen.gpu.warp_size,
         stack_bytes=binary.stack_bytes,
         code=study.code,
+        lanes=study.lanes,
     )
 
 

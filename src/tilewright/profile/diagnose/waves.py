@@ -14,7 +14,8 @@ from tilewright.trace.records import SECTOR_BYTES
 
 _L1_BYTES = 128 << 10  # what stays in an SM's cache, beside its shared memory
 _SPILL_CACHE_BYTES = 64 << 10  # the part of that which spilled registers can count on
-_LEAST_COPY_BYTES = 4  # a narrower load cannot be copied to shared memory ahead of its use
+_FETCHED_BYTES = 64  # from memory at a time
+_WORD_BYTES = 4  # a narrower load cannot be copied to shared memory ahead of its use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Model:
     spilled_bytes: float  # stored and loaded again
     stack_bytes: int  # of one thread
     code: tuple[Stretch, ...]  # empty if it cannot be read
+    lanes: int  # of one thread, in the largest tile of the ops that run the most
     split: float = 1  # into how many blocks each of the real ones is cut
     are_merged: bool = False  # into so few that starting them takes no time
 
@@ -51,11 +53,12 @@ class Model:
     def with_whole_vectors(self, mended: list[Pattern]) -> "Model":
         def ideal(access: Pattern) -> Pattern:
             lines_per_byte = min(access.lines_per_byte, 1 / LINE_BYTES)
-            is_copied = (access.vector_bytes or _LEAST_COPY_BYTES) >= _LEAST_COPY_BYTES
+            is_copied = (access.vector_bytes or _WORD_BYTES) >= _WORD_BYTES
             if self.has_dot and access.kind == "load" and not is_copied:
                 access = replace(access, prefetch_turns=max(self.stages - 1, 0))
             access = replace(access, sector_use=1.0, program_use=1.0, line_use=1.0)
-            return replace(access, lines_per_byte=lines_per_byte, vector_bytes=VECTOR_BYTES)
+            access = replace(access, lines_per_byte=lines_per_byte, revisited_bytes=0)
+            return replace(access, vector_bytes=VECTOR_BYTES)
 
         factors = {
             each.place: min(VECTOR_BYTES, each.thread_bytes) // (each.vector_bytes or VECTOR_BYTES)
@@ -65,10 +68,11 @@ class Model:
         return replace(self, accesses=accesses, code=with_wider_accesses(self.code, factors))
 
     @property
-    def turns(self) -> float:
-        """Of its longest walk through memory, which is the most parts that it can be cut into."""
+    def most_parts(self) -> float:
+        """That a program can be cut into, by its walk through memory or by its loop's lanes."""
         walks = (each.executions for each in self.accesses if each.tensor_bytes > _L1_BYTES)
-        return max(walks, default=1)
+        turns = max((each.executions for each in self.code), default=1)
+        return max(min(turns, self.lanes), *walks, 1)
 
     def _wave_ns(self, running: int, blocks: int) -> float:
         if not running:
@@ -100,9 +104,19 @@ class Model:
     def _cycle_ns(self) -> float:
         return 1e6 / self.gpu.clock_khz
 
-    @property
+    @functools.cached_property
     def _traffic(self) -> list[tuple[Pattern, float]]:
-        return list(zip(self.accesses, self.accessed_bytes, strict=True))
+        """The rest of a sector is of use to a later turn only if a cache has kept it until then."""
+        running = min(self.blocks, self.per_sm * self.gpu.sm_count)
+
+        def evicted(access: Pattern) -> Pattern:
+            if access.revisited_bytes * math.ceil(running / self.gpu.sm_count) > _L1_BYTES:
+                access = replace(access, program_use=access.turn_use)
+            if access.revisited_bytes * running > self.gpu.l2_bytes / 2:
+                access = replace(access, line_use=access.turn_use * SECTOR_BYTES / _FETCHED_BYTES)
+            return access
+
+        return list(zip(map(evicted, self.accesses), self.accessed_bytes, strict=True))
 
     @property
     def _compute_cycles(self) -> float:
@@ -125,8 +139,9 @@ class Model:
         trip = (costs.L2_LATENCY_NS if fits_l2 else costs.MEMORY_LATENCY_NS) / self._cycle_ns
         found: dict[str, Traffic] = {}
         for access, size_bytes in self._traffic:
-            # A sector stays in L1 for the executions that read the rest of it.
-            misses = min(access.live_bytes / access.program_use / SECTOR_BYTES, 1)
+            # A sector stays in L1 for the instructions that read the rest of it.
+            instructions = max(access.thread_bytes / (access.vector_bytes or 1), 1)
+            misses = min(access.live_bytes / access.program_use / SECTOR_BYTES / instructions, 1)
             latency = max(trip * misses * (access.tensor_bytes > _L1_BYTES), costs.RESULT_CYCLES)
             cycles = max(_l2_cycles(access, size_bytes), access.lines_per_byte * size_bytes)
             earlier = found[access.place].transfer if access.place in found else 0
@@ -151,7 +166,9 @@ def _l2_cycles(access: Pattern, size_bytes: float) -> float:
     lines, use = access.lines_per_byte * size_bytes, access.sector_use or 1
     if access.kind != "load" and use < 1:
         sectors = size_bytes / use / SECTOR_BYTES
-        return max(lines * costs.PARTIAL_LINE_CYCLES, sectors * costs.PARTIAL_SECTOR_CYCLES)
+        is_narrow = (access.vector_bytes or _WORD_BYTES) < _WORD_BYTES
+        each = costs.NARROW_SECTOR_CYCLES if is_narrow else costs.PARTIAL_SECTOR_CYCLES
+        return max(lines * costs.PARTIAL_LINE_CYCLES, sectors * each)
     if access.kind == "load" and access.tensor_bytes <= _L1_BYTES:
         return 0.0
     misses = lines * min(use / access.program_use, 1)
@@ -164,4 +181,6 @@ def _wasted_bytes(access: Pattern, size_bytes: float) -> float:
     if access.program_use == 1 or access.line_use == 1 or access.tensor_bytes <= _L1_BYTES:
         return 0.0
     moved = 1 / access.line_use if access.kind == "load" else 2 / access.program_use
+    if access.kind != "load" and access.revisited_bytes:
+        moved = 2 / access.line_use
     return size_bytes * (moved - 1)

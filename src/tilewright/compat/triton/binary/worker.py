@@ -9,6 +9,7 @@ import io
 import json
 import os
 import re
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -34,7 +35,6 @@ class _EnoughError(Exception):
 
 
 def inspect(request: Request) -> Binary:
-    started_s = time.thread_time() + _children_s()
     backend = make_backend(GPUTarget(*json.loads(request.target)))
     given = json.loads(request.options, object_hook=lambda o: {k: _frozen(v) for k, v in o.items()})
     options = backend.parse_options(given)
@@ -43,6 +43,7 @@ def inspect(request: Request) -> Binary:
     backend.add_stages(stages, options, Language.TRITON)
     metadata = {"target": backend.target, **vars(options)}
     unoptimised: list[str] = []
+    spent_s: list[float] = []  # in Triton's own stages
     optimise = llvm.optimize_module
 
     def keep_then_optimise(llvm_module: Any, *args: Any, **kwargs: Any) -> None:
@@ -55,10 +56,15 @@ def inspect(request: Request) -> Binary:
     is_listed, places = request.listed and backend.target.backend == "cuda", list[str]()
     llvm.optimize_module = keep_then_optimise
     try:
-        with _refusal():
+        with _refusal(), _timed(spent_s):
             module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
         accesses = ttgir.access_threads(module, options.num_warps)
-        with _refusal(), contextlib.suppress(_EnoughError), contextlib.redirect_stdout(log):
+        with (
+            _refusal(),
+            _timed(spent_s),
+            contextlib.suppress(_EnoughError),
+            contextlib.redirect_stdout(log),
+        ):
             *_, to_assembly, to_binary = stages.values()
             assembly = to_assembly(stages["llir"](module, metadata), metadata)
             if is_listed:
@@ -74,13 +80,12 @@ def inspect(request: Request) -> Binary:
     registers = registers or re.search(r"\.vgpr_count: +(\d+)", assembly)
     local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log.getvalue())
     stack_bytes, spilled_bytes = map(int, local.groups()) if local else (0, 0)
-    compile_s = time.thread_time() + _children_s() - started_s
     return Binary(
         stack_bytes=stack_bytes,
         has_spills=spilled_bytes > 0,
         listing=sass.listing(cubin, places) if is_listed else "",
         vector_bytes=llir.vector_bytes(unoptimised[0]),
-        compile_s=compile_s,
+        compile_s=sum(spent_s),
         shared_bytes=module.get_int_attr("ttg.shared"),
         tensor_memory_columns=module.get_int_attr("ttg.tensor_memory_size") or 0,
         warps=module.get_int_attr("ttg.total-num-warps") or options.num_warps,
@@ -89,9 +94,17 @@ def inspect(request: Request) -> Binary:
     )
 
 
-def _children_s() -> float:
-    """The processor time of ptxas."""
-    return os.times().children_user + os.times().children_system
+@contextlib.contextmanager
+def _timed(spent_s: list[float]) -> Iterator[None]:
+    """Adds the processor time of this thread and of ptxas."""
+
+    def now_s() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.thread_time() + children.ru_utime + children.ru_stime
+
+    started_s = now_s()
+    yield
+    spent_s.append(now_s() - started_s)
 
 
 class _RefusedError(Exception):

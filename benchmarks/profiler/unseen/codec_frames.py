@@ -1,0 +1,27 @@
+"""A streaming audio codec quantises a few frames in 32 stages. The cure is a graph."""
+
+import torch
+
+KIND = "graph"
+
+
+def build(cured, scale):
+    books = torch.randn(max(int(32 * scale), 6), 1024, 128, device="cuda") / 8
+    stages = [(book, book.T, book.square().sum(1)) for book in books]
+    frames = torch.randn(8, 128, device="cuda")
+
+    def step():
+        rest, codes = frames, []
+        for book, columns, norms in stages:
+            code = (norms - 2 * (rest @ columns)).argmin(1)  # the cause
+            rest = rest - book.index_select(0, code)
+            codes.append(code)
+        return torch.stack(codes)
+
+    if not cured:
+        return step
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    graph.step = step  # which keeps its tensors alive
+    return graph.replay
