@@ -137,9 +137,9 @@ def variants(flags: argparse.Namespace, subject: str, where: str) -> dict[str, d
             "cubin": resources_in_cubin(compiled.asm["cubin"]),
         }
         for kind in ("load", "store"):
-            if some := [each for each in accesses if each.kind == kind and each.sector_use]:
-                entry[kind] = sum(a.bytes for a in some) / sum(a.bytes / a.sector_use for a in some)
-                entry[f"worst {kind}"] = min(each.sector_use for each in some)
+            if some := [each for each in accesses if each.kind == kind and each.sectors]:
+                used = sum(each.sectors * each.sector_use for each in some)
+                entry[kind] = used / sum(each.sectors for each in some)
         if not profile.predicted:
             blocks, shared_bytes = ctypes.c_int(), ctypes.c_size_t(compiled.metadata.shared)
             ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(

@@ -166,33 +166,29 @@ def resources(flags: argparse.Namespace) -> Rows:
 
 def sectors(flags: argparse.Namespace) -> Rows:
     ours = _variants(flags, "predicted")
-    metrics = {
-        kind: f"smsp__sass_average_data_bytes_per_sector_mem_global_op_{op}.pct"
-        for kind, op in (("load", "ld"), ("store", "st"))
-    }
     # Loads that are pipelined are copies to shared memory, which ncu counts apart.
-    copies = "smsp__sass_average_data_bytes_per_sector_mem_global_op_ldgsts.pct"
+    ops = {"load": ("ld", "ldgsts"), "store": ("st",)}
+    use_of = "smsp__sass_average_data_bytes_per_sector_mem_global_op_{}.pct".format
+    bytes_of = "smsp__sass_data_bytes_mem_global_op_{}.sum".format
+    metrics = ",".join(of(op) for of in (use_of, bytes_of) for some in ops.values() for op in some)
     kernels = "|".join({each["kernel"] for each in ours.values()})
-    options = [
-        "--clock-control",
-        "none",
-        "--csv",
-        "--metrics",
-        ",".join([*metrics.values(), copies]),
-    ]
+    options = ["--clock-control", "none", "--csv", "--print-units", "base", "--metrics", metrics]
     child = _child(flags, "launch_each", *_subjects(flags))
     command = ["ncu", *options, "-k", f"regex:^({kernels})$", *child]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S, check=True)
     lines = csv.DictReader(line for line in done.stdout.splitlines() if line.startswith('"'))
-    read = {(int(x["ID"]), x["Metric Name"]): x["Metric Value"].replace("n/a", "0") for x in lines}
+    read = {
+        (int(x["ID"]), x["Metric Name"]): float(
+            x["Metric Value"].replace("n/a", "0").replace(",", "")
+        )
+        for x in lines
+    }
     yield ("kernel", "access", "sector use", "ncu"), None
     for number, (name, entry) in enumerate(ours.items()):
-        for kind in (kind for kind in metrics if kind in entry):
-            plain, copied = (float(read[number, each]) / 100 for each in (metrics[kind], copies))
-            # If a kernel has both, their sum is unknown, and the worse is compared.
-            both = plain and copied and kind == "load"
-            use = entry[f"worst {kind}" if both else kind]
-            theirs = min(plain, copied) if both else plain or copied
+        for kind in (kind for kind in ops if kind in entry):
+            pairs = [(read[number, bytes_of(op)], read[number, use_of(op)]) for op in ops[kind]]
+            moved = sum(size_bytes / percent * 100 for size_bytes, percent in pairs if percent)
+            use, theirs = entry[kind], sum(size_bytes for size_bytes, _ in pairs) / moved
             yield (name, kind, f"{use:.3f}", f"{theirs:.3f}"), abs(use - theirs) <= 0.1 * theirs
 
 

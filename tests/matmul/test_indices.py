@@ -121,5 +121,7 @@ def test_rows_that_no_expert_owns_may_gather_anything(cuda):
 
 
 if __name__ == "__main__":
-    BAD[sys.argv[1]]()
-    torch.cuda.synchronize()
+    try:
+        BAD[sys.argv[1]]()
+    finally:  # the driver prints the assertion at a wait, and a later launch may fail before that
+        torch.cuda.synchronize()

@@ -39,6 +39,27 @@ def test_the_first_advice_names_the_planted_cause_and_the_twin_does_not_get_it(n
     assert sum(getattr(slow.step, key) for key in PARTS.values()) == slow.step.time_ns
 
 
+@triton.jit
+def sum_rows(x, out, width, BLOCK: tl.constexpr):
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        total += tl.load(x + tl.program_id(0) * width + start + tl.arange(0, BLOCK))
+    tl.store(out + tl.program_id(0), tl.sum(total))
+
+
+def test_no_cure_saves_more_than_a_launch_takes():
+    choose, x = random.Random(0), torch.empty(1 << 24, device="cuda")
+    kinds = set()
+    for programs in (1, 131, 133, 263, *(choose.randrange(1, 5000) for _ in range(12))):
+        width = len(x) // programs // 1024 * 1024 // choose.choice((1, 2))
+        with tw.profile() as p:
+            sum_rows[(programs,)](x, torch.empty_like(x), width, 128, num_warps=1)
+        least_ns = p.kernel("sum_rows").roofline_ns
+        assert all(each.saves_ns <= p.step.gpu_ns - least_ns for each in p.advice), programs
+        kinds |= {each.kind for each in p.advice}
+    assert {"small-grid", "low-occupancy"} <= kinds
+
+
 def test_the_queue_is_a_host_and_a_gpu_taking_turns():
     choose = random.Random(0)
     for count in [1, 2, 3, *[30] * 50]:
@@ -100,6 +121,10 @@ def test_each_kind_of_wait_has_its_line():
         lambda: x.tolist(),
         lambda: x.nonzero(),
         lambda: x[x > 0],
+        lambda: x.index_put((x > 0,), x),
+        lambda: x.masked_fill(x > 0, x[0]),
+        lambda: x.repeat_interleave(x.long()),
+        lambda: torch.linalg.eigh(x.view(8, 8)),
         lambda: torch.tensor([1.0], device="cuda"),
         lambda: torch.cuda.synchronize(),
         lambda: torch.cuda.current_stream().synchronize(),
@@ -109,6 +134,8 @@ def test_each_kind_of_wait_has_its_line():
         for wait in waits * 2:
             x.copy_(pinned, non_blocking=True)
             pinned.copy_(x.mul_(1), non_blocking=True)
+            x[x > 1] = 1
+            x.repeat_interleave(x.long() * 512, output_size=1 << 15)
             wait()
     found = {(each.line, each.count) for each in p.step.waits}
     assert found == {(wait.__code__.co_firstlineno, 2) for wait in waits}

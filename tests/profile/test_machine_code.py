@@ -59,6 +59,21 @@ def test_unrolled_nested_and_rare_code_runs_as_often_as_its_ops(block, warps, ou
 
 
 @triton.jit
+def chase(x, out, outer):
+    at = tl.arange(0, 32)
+    for turn in range(outer):
+        for _ in range(4):
+            at = tl.load(x + turn * 32 + at)
+        tl.store(out + at, turn)
+
+
+def test_a_loop_that_is_unrolled_whole_runs_within_its_outer_one():
+    with tw.profile() as p:
+        chase[(1,)](*torch.zeros(2, 4096, device="cuda", dtype=torch.int32), 65, num_warps=1)
+    assert executed(p)[1] * 32 == pytest.approx(p.kernel("chase").bytes, rel=0.05)
+
+
+@triton.jit
 def squash(x, n, TURNS: tl.constexpr):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     values = tl.load(x + at, at < n).to(tl.float32)

@@ -85,6 +85,30 @@ def test_the_counts_and_sectors_of_lines(lines):
 
 
 @triton.jit
+def mixed(x, index, out, turns):
+    i, total = tl.arange(0, 256), tl.zeros((256,), tl.float32)
+    for shift in tl.static_range(2):
+        total += tl.load(x + shift + i)
+    for turn in range(turns):
+        total += tl.load(x + 8 * turn * tl.load(index + i) + i)
+    tl.store(out + i, total * tl.load(x + 512))
+
+
+def test_sectors_are_pooled_over_unrolled_copies_turns_and_warps():
+    with tw.profile() as p:
+        x, index = torch.ones(1 << 15, device="cuda"), torch.randperm(256, device="cuda") * 32
+        mixed[(1,)](x.repeat(8), index, x, 2)
+    unrolled, gathered, scalar = (
+        each for line in p.variants[0].lines for each in line.accesses if each.tensor == "x"
+    )
+    # Two lanes a thread. The aligned copy has one request a warp, and the other has two.
+    assert (unrolled.sectors, unrolled.vector_bytes) == (4 * (8 + 8 + 9), 4)
+    assert unrolled.sector_use == pytest.approx(2 * 1024 / 32 / unrolled.sectors)
+    assert gathered.reason == "gather"  # though its first turn is contiguous
+    assert (scalar.bytes, scalar.sectors) == (4, 4)
+
+
+@triton.jit
 def tile_copy(x, out, row_stride, column_stride, tiles):
     rows, columns = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
     values = tl.load(x + rows * row_stride + columns * column_stride) + tiles.load([0, 0])

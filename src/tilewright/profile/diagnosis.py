@@ -50,6 +50,7 @@ class Access:
     bytes: int | None
     vector_bytes: int | None  # that one instruction of one thread moves
     sector_use: float | None  # the share that a warp's request uses of its 32-byte sectors
+    sectors: int | None = None  # that all requests ask for. TMA makes none
     # Why it is narrower than 16 bytes: "stride", "gather", "mask", "hint", "alignment", "tile",
     # "layout" or "atomic". Or "tma", "scalar", "unknown", and "" for a whole vector.
     reason: str

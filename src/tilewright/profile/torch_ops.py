@@ -27,6 +27,12 @@ _BY_TARGET = {
 }
 # These first zero their whole result, with an op that a real GPU's profile shows apart.
 _ZEROING = frozenset({"nll_loss_backward", "nll_loss2d_backward", "embedding_dense_backward"})
+_READING_BACK = frozenset(
+    {
+        *("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "bincount"),
+        *("equal", "_linalg_eigh", "_linalg_svd"),
+    }
+)
 _GRAD_SCALE = -2  # a fused optimizer writes the gradients only if it is given one
 
 
@@ -54,6 +60,20 @@ def initialises(call: Call) -> bool:
     """Whether it gives a tensor values that come from no other."""
     name = call.name.partition("::")[2]
     return (name in _OVERWRITING and "copy" not in name) or name == "arange"
+
+
+def reads_back(call: Call) -> bool:
+    """Whether its CUDA code waits for a size, a value or a status. With no GPU, that is unseen."""
+    name = call.name.partition("::")[2]
+    if name == "repeat_interleave":
+        return call.inputs[-1] is None  # its `output_size`
+    if name == "masked_fill_":
+        return any(_tensors(call.inputs[2]))
+    if name in ("index", "_index_put_impl_"):
+        # A number from the host is put through a mask as `masked_fill_` does it.
+        by_mask = any(each.dtype == torch.bool for each in _tensors(call.inputs[1]))
+        return by_mask and (name == "index" or any(_tensors(call.inputs[2])))
+    return name in _READING_BACK
 
 
 def host_copy(call: Call) -> tuple[str, int] | None:

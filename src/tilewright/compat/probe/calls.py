@@ -43,7 +43,7 @@ class TensorShape:
 
 @dataclass(frozen=True)
 class Call:
-    """Tensors are shapes. Floats, large integers and anything more exotic are None."""
+    """Tensors are shapes, and large integers "large". Floats and anything more exotic are None."""
 
     name: str
     overload: str

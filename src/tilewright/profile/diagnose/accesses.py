@@ -23,9 +23,10 @@ from tilewright.profile.diagnose.machine_code import Source
 from tilewright.profile.diagnose.replay import Replay
 from tilewright.trace.records import SECTOR_BYTES, Access
 
-VECTOR_BYTES, LINE_BYTES = 16, 128
-_WARP = 32
+WORD_BYTES, VECTOR_BYTES, LINE_BYTES = 4, 16, 128
+_WARP = _BANKS = 32
 _FOR_REQUESTS = 2  # executions of one access in one program
+_LANES_FOR_REQUESTS = 1 << 13  # or as many more as have this many lanes
 _REVISITED = 0.5  # the most of its sectors that a turn uses, and the least that the next shares
 _EXPLANATIONS = {
     "contiguity": "its lanes are adjacent, but the compiler cannot tell: make the stride a "
@@ -53,12 +54,17 @@ class Pattern:
     explanation: str
     vector_bytes: int | None = None
     sector_use: float | None = None  # of a warp's requests
+    sectors_per_byte: float | None = None  # that they ask for, with the warps that repeat another
     program_use: float = 1.0  # of the sectors that a whole program touches in this tensor
     line_use: float = 1.0  # likewise of the cache lines, but 1 if a program beside it shares them
     lines_per_byte: float = 0.0  # the cache lines of its requests, over its bytes
+    passes_per_byte: float = 0.0  # likewise, the words that they want of L1's busiest bank
     # If later executions use the rest of its sectors: what one uses, and its cache lines in bytes.
     turn_use: float = 1.0
     revisited_bytes: int = 0
+    # The share of what a program loads from this tensor that is new to it, and its sectors in bytes.
+    fresh: float = 1.0
+    held_bytes: int = 0
     prefetch_turns: int = 0
     place: str = ""  # of its op, as the machine code has it
     thread_bytes: int = 0  # in one execution, live or not
@@ -79,9 +85,9 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
     statics, bound = _statics(kernel.ttir), replay.bound
     starts = {n: a.address for n, a in enumerate(bound.arguments) if isinstance(a, Pointer)}
     uses, line_uses = _program_uses(replay, starts)
-    found = []
+    found, reuse = [], _reuse(replay, starts)
     for op in sorted({op for program in replay.programs for op in program}):
-        some = (r for program in replay.programs for r in program.get(op, ())[:_FOR_REQUESTS])
+        some = (r for program in replay.programs for r in _for_requests(program.get(op, [])))
         if not (records := [record for record in some if record.bytes]):
             continue
         static, first = statics[op], records[0]
@@ -98,11 +104,12 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
             line_use=line_uses[owner, first.kind == "load"],
         )
         common = functools.partial(common, **_revisits(replay, op, starts))
+        common = functools.partial(common, **reuse.get((owner, first.kind == "load"), {}))
         layout = next((layouts[at] for at in static.places if at in layouts), None)
         width = layout and binary.vector_bytes.get(layout.place)
         lanes = [(_addresses(record, starts), record.live) for record in records]
         if static.is_descriptor and kernel.target.has_tma and not width:
-            use, _ = _request_use(lanes, np.zeros(first.shape, np.int64), first.itemsize)
+            use, *_ = _request_use(lanes, np.zeros(first.shape, np.int64), first.itemsize)
             found.append(common(reason="tma", explanation="TMA copies the tile", sector_use=use))
         elif not (layout and width):
             explanation = "the compiler has merged it with another, or removed it"
@@ -110,14 +117,19 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
         else:
             reason, explanation = _why(first, lanes, static, width, kernel.threads)
             requests = _requests(first, lanes[0][0], layout, width)
-            use, lines_per_byte = _request_use(lanes, requests, first.itemsize)
+            use, sectors, lines = _request_use(lanes, requests, first.itemsize)
+            # Each warp that holds a copy of the tile loads it, and only one of them stores it.
+            holders = 1 << len({thread for thread in layout.bases if thread >= _WARP})
+            copies = kernel.num_warps // holders if first.kind == "load" else 1
             found.append(
                 common(
                     reason=reason,
                     explanation=explanation,
                     vector_bytes=width,
                     sector_use=use,
-                    lines_per_byte=lines_per_byte,
+                    sectors_per_byte=sectors * max(copies, 1),
+                    lines_per_byte=lines,
+                    passes_per_byte=_passes_per_byte(lanes[0], requests, first.itemsize),
                     prefetch_turns=layout.prefetch_turns,
                     place=static.places[-1],
                     thread_bytes=first.itemsize << layout.bases.count(0),
@@ -166,6 +178,11 @@ def _statics(ttir: str) -> dict[int, _Static]:
     }
 
 
+def _for_requests(records: list[Access]) -> list[Access]:
+    lanes = math.prod(records[0].shape) if records else 1
+    return records[: max(_FOR_REQUESTS, _LANES_FOR_REQUESTS // lanes)]
+
+
 def _addresses(record: Access, starts: dict[int, int]) -> np.ndarray:
     owners, addresses = record.owners, record.byte_offsets
     for number in np.unique(owners).tolist() if record.tensor is None else [owners.flat[0]]:
@@ -193,6 +210,20 @@ def _program_uses(replay: Replay, starts: dict[int, int]) -> tuple[_Shares, _Sha
         )
 
     return shares(sectors), shares(lines)
+
+
+def _reuse(replay: Replay, starts: dict[int, int]) -> dict[_Stream, dict[str, Any]]:
+    loaded = collections.defaultdict(list)
+    for record in itertools.chain.from_iterable(replay.course.values()):
+        if record.kind == "load" and record.bytes:
+            addresses = np.unique(_addresses(record, starts)[record.live])
+            loaded[int(record.owners.flat[0]), True].append(addresses)
+    found = {}
+    for stream, parts in loaded.items():
+        addresses = np.sort(np.concatenate(parts))
+        held_bytes = _changes(addresses // SECTOR_BYTES) * SECTOR_BYTES
+        found[stream] = {"fresh": _changes(addresses) / len(addresses), "held_bytes": held_bytes}
+    return found
 
 
 def _revisits(replay: Replay, op: int, starts: dict[int, int]) -> dict[str, Any]:
@@ -239,8 +270,8 @@ def _requests(
     return np.arange(math.prod(shape)).reshape(shape) & ~within
 
 
-def _request_use(lanes: _Lanes, requests: np.ndarray, itemsize: int) -> tuple[float, float]:
-    """The share of their sectors that requests use, and their cache lines for each byte."""
+def _request_use(lanes: _Lanes, requests: np.ndarray, itemsize: int) -> tuple[float, float, float]:
+    """The share of their sectors that requests use, and their sectors and lines for each byte."""
     useful = sectors = lines = requested = 0
     for addresses, live in lanes:
         at, request = np.asarray(addresses)[live], np.asarray(requests)[live]
@@ -250,7 +281,18 @@ def _request_use(lanes: _Lanes, requests: np.ndarray, itemsize: int) -> tuple[fl
         useful += _changes(request, at) * itemsize
         sectors += _changes(request, at // SECTOR_BYTES)
         lines += _changes(request, at // LINE_BYTES)
-    return useful / (sectors * SECTOR_BYTES), lines / requested
+    return useful / (sectors * SECTOR_BYTES), sectors / requested, lines / requested
+
+
+def _passes_per_byte(
+    execution: tuple[np.ndarray, np.ndarray], requests: np.ndarray, itemsize: int
+) -> float:
+    addresses, live = execution
+    request, word = np.unique([requests[live], addresses[live] // WORD_BYTES], axis=1)
+    _, request = np.unique(request, return_inverse=True)
+    wanted = np.zeros((request[-1] + 1, _BANKS), int)
+    np.add.at(wanted, (request, word % _BANKS), 1)
+    return float(wanted.max(1).sum() / (live.sum() * itemsize))
 
 
 def _steps(addresses: np.ndarray, dim: int) -> np.ndarray:
@@ -309,11 +351,13 @@ def _why(
 
 def _apart(lanes: _Lanes, run_bytes: int, itemsize: int, dim: int) -> tuple[str, str]:
     """For lanes of which no more are adjacent than one vector holds."""
-    addresses, live = lanes[0]
     strides = []
-    for axis in (d for d, size in enumerate(addresses.shape) if size > 1):
-        both = np.delete(live, 0, axis) & np.delete(live, -1, axis)
-        steps = np.unique(_steps(addresses, axis)[both]).tolist()
+    for axis in (d for d, size in enumerate(lanes[0][0].shape) if size > 1):
+        turns = [
+            np.unique(_steps(at, axis)[np.delete(on, 0, axis) & np.delete(on, -1, axis)])
+            for at, on in lanes
+        ]
+        steps = max(turns, key=len).tolist()
         if len(steps) > 1:
             return "gather", "its lanes are not evenly spaced"
         if steps and steps[0] and not (axis == dim and run_bytes > itemsize):

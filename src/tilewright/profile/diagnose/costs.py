@@ -10,6 +10,7 @@ TRITON_BACKWARD_NS = 20_000  # more, for the Python of an autograd function
 OP_NS = 7_000  # each one that Python calls, whether or not it launches anything
 NODE_NS = 30_000  # each one of autograd's: to record it, to run it, and to free it
 LAUNCH_NS, LIBRARY_LAUNCH_NS = 6_000, 20_000  # of an op. The second is through cuBLAS or cuDNN
+READING_BACK_NS = 40_000  # more, for the launches and the copy of an op such as `nonzero`
 REPLAY_NS = 5_000
 LISTED_TENSOR_NS = 400  # each one in the lists of a foreach op
 FUSED_LAUNCH_NS = 1_100  # each row of `tw.foreach`
@@ -27,11 +28,13 @@ WAKING_NS, STARTING_NS = 4_000, 4_000
 
 # Of one SM.
 L1_BYTES_PER_CYCLE, L2_BYTES_PER_CYCLE, SPILLED_BYTES_PER_CYCLE = 128, 45, 32
+L1_LINES_PER_CYCLE = 3  # that a load finds there, if its words are in different banks
 L2_REQUEST_CYCLES = 2  # for a cache line, however little of it is read
 PARTIAL_LINE_CYCLES, PARTIAL_SECTOR_CYCLES = 4, 1.5  # of a store that fills sectors only in part
 NARROW_SECTOR_CYCLES = 2  # the same, of less than a word for each thread
 L2_OTHER_WAY = 0.5  # the share of the lesser of loads and stores that the greater does not hide
 PIPE_CYCLES = {"alu": 2, "multiplier": 2, "special": 8, "double": 2}  # for a warp's instruction
+WIDE_PRODUCT_CYCLES = 4  # the same, if it gives the upper half of a product
 ACCESS_CYCLES = 2  # for a warp's global load or store, apart from its bytes
 RESULT_CYCLES = 18  # until that of shared memory, L1, a shuffle or a special function has come
 BARRIER_CYCLES = 25

@@ -22,6 +22,7 @@ from tilewright.profile.samples import Footprint
 _WORTH_SAYING, _WORTH_A_GRAPH = 0.1, 0.25  # of the step, without its compiles
 _ONE_WAIT_NS = 100_000  # a single one that costs less is likely to be of the set-up
 _LEAST_INDEPENDENT = 16
+_SLOW_HOST = 1.5  # times the usual cost of a launch
 _LEAST_STRETCH, _LEAST_GRAPHED = 20, 50  # launches between two waits, and in all
 
 
@@ -72,6 +73,10 @@ def _fusions(seen: Observations, timing: Timing) -> Iterator[tuple[Advice, np.nd
         if len(run) >= max(_LEAST_INDEPENDENT, len(longest.get(lines, ()))):
             longest[lines] = run
     taken = np.zeros(len(queue.total), bool)
+    # The rest is the script's own Python, or the profile's, which follows these launches closely.
+    kernels = (registry.sites[total.site].compiled for total in seen.totals)
+    usual_ns = [costs.triton_launch_ns(len(each.signature)) if each else 0 for each in kernels]
+    most_ns = _SLOW_HOST * timing.per_piece(usual_ns)
     for lines, run in sorted(longest.items(), key=lambda item: -len(item[1])):
         # Later turns of the same loop are no longer followed, and are taken to be alike.
         alike = [is_eager and at in lines for is_eager, at in zip(eager, seen.lines, strict=True)]
@@ -80,11 +85,10 @@ def _fusions(seen: Observations, timing: Timing) -> Iterator[tuple[Advice, np.nd
         pieces &= np.bincount(stretch, pieces)[stretch] >= _LEAST_INDEPENDENT
         joins = pieces & ((np.cumsum(pieces) - 1) % len(run) != 0)
         quick = joins & (queue.host_ns < OTHER_WORK_NS)
+        spared_ns = np.clip(queue.host_ns - costs.FUSED_LAUNCH_NS, 0, most_ns)
         fused = replace(
             queue,
-            host_ns=np.where(
-                quick, np.minimum(queue.host_ns, costs.FUSED_LAUNCH_NS), queue.host_ns
-            ),
+            host_ns=queue.host_ns - quick * spared_ns,
             gpu_ns=np.maximum(queue.gpu_ns - joins * costs.LEAST_KERNEL_NS, 0),
         )
         saves_ns = queue.time_ns() - fused.time_ns()

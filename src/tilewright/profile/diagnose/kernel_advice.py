@@ -141,7 +141,7 @@ def _cures(variant: Variant, study: Study) -> Iterator[_Cure]:
     # A larger tile also shares out what each program does once, so only its accesses remain.
     per_sm = max(model.per_sm, most_warps // model.warps)
     merged = replace(model, are_merged=True, per_sm=per_sm, code=())
-    if replace(model, are_merged=True).time_ns() < (1 - _OF_A_LAUNCH) * model.time_ns():
+    if model.starting_ns > (1 - _OF_A_LAUNCH) * model.time_ns():
         yield _Cure("small-programs", None, message, merged.time_ns())
         return
     is_low = model.blocks > places and (variant.occupancy or 1) <= _LOW_OCCUPANCY

@@ -61,8 +61,11 @@ def stretches_of(code: Sequence[Instruction], sources: Sources) -> tuple[Stretch
     turns: dict[range | None, float] = {None: 1.0}  # of the loop in the source
     factors: dict[range | None, float] = {None: 1.0}  # by which it is unrolled
     for loop in loops:
-        turns[loop] = _commonest_executions(own[loop], sources, turns[parents[loop]])
-        factors[loop] = _unrolling(own[loop], sources)
+        # An inner loop's set-up and its last turns lie in this one, and say nothing of it.
+        inner = {e.place for other in loops if parents[other] == loop for e in own[other]}
+        telling = [each for each in own[loop] if each.place not in inner] or own[loop]
+        turns[loop] = _commonest_executions(telling, sources, turns[parents[loop]])
+        factors[loop] = _unrolling(telling, sources, turns[loop])
     executions = {loop: turns[loop] / factors[loop] for loop in turns}
     # The turns that an unrolled loop leaves over are few, and are taken to be its own.
     unrolled: dict[str, range] = {}
@@ -140,8 +143,11 @@ def _anchors(code: Sequence[Instruction], sources: Sources) -> dict[str, float]:
     return copies
 
 
-def _unrolling(code: Sequence[Instruction], sources: Sources) -> float:
-    return max(round(min(_anchors(code, sources).values(), default=1)), 1)
+def _unrolling(code: Sequence[Instruction], sources: Sources, turns: float) -> float:
+    """How many of the turns the code holds. They may be of an inner loop that is unrolled whole."""
+    anchors = _anchors(code, sources)
+    own = [copies for at, copies in anchors.items() if sources[at][0].executions == turns]
+    return max(round(min(own or anchors.values(), default=1)), 1)
 
 
 def _is_within_an_op(loop: Sequence[Instruction]) -> bool:

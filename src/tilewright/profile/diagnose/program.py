@@ -65,6 +65,8 @@ def time_alone(
         pipe = _PIPES.get(name, "")
         if pipe == "shared":
             return pipe, warps * max(size_bytes / 4, 1), costs.RESULT_CYCLES
+        if pipe == "multiplier" and size_bytes > 4:
+            return pipe, costs.WIDE_PRODUCT_CYCLES, costs.RESULT_CYCLES
         if pipe in ("tensor", "warpgroup"):
             return pipe, product_cycles, costs.RESULT_CYCLES
         return pipe, costs.PIPE_CYCLES.get(pipe, 0), costs.RESULT_CYCLES

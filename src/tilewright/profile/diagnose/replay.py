@@ -29,6 +29,7 @@ _MAX_PROGRAMS, _MAX_TURNS = 2048, 200_000
 _TRACED, _DECODED = 8, 4  # programs
 _NEAR = 256  # programs as far apart as this run at about the same time
 _MAX_EXECUTIONS, _MAX_RECORDS = 16, 20_000  # of one access, and of all ops, in one program
+_FOLLOWED, _FOLLOWED_LANES = 512, 1 << 19  # the most of one access, in the first program
 _LOG_BYTES = 8 << 20  # of one program
 
 
@@ -38,6 +39,7 @@ class Replay:
     # For each of a few programs, and by the number of each access's op: its first executions.
     programs: list[dict[int, list[Access]]]
     neighbours: list[dict[int, list[Access]]]  # likewise, of those that run beside the first
+    course: dict[int, list[Access]]  # many more of the first program's
     executions: dict[int, float]  # of each op, in the mean program
     is_even: bool  # whether all programs seem to have about as much to do
 
@@ -108,10 +110,15 @@ def replay(kernel: Kernel, sample: Sample) -> Replay:
         raise UncountableError(f"its loops take more than {_MAX_TURNS:,} turns")
     steps = [traced.steps(row) >> 1 for row in rows]
     lengths = sorted(map(len, steps))
+    decoded = [_accesses(traced, row) for row in rows[:_DECODED]]
     return Replay(
         bound,
-        [_accesses(traced, row) for row in rows[:_DECODED]],
-        [_accesses(traced, traced.rows[at]) for at in set(beside) if at in traced.rows],
+        list(map(_first_few, decoded)),
+        [_first_few(_accesses(traced, traced.rows[at])) for at in set(beside) if at in traced.rows],
+        {
+            op: records[: min(_FOLLOWED, _FOLLOWED_LANES // math.prod(records[0].shape) + 1)]
+            for op, records in decoded[0].items()
+        },
         dict(enumerate((np.bincount(np.concatenate(steps)) / len(rows)).tolist())),
         is_even=lengths[-1] <= 1.25 * lengths[0],
     )
@@ -123,4 +130,8 @@ def _accesses(traced: TracedLaunch, row: int) -> dict[int, list[Access]]:
     for op, record in itertools.islice(records, _MAX_RECORDS):
         if isinstance(record, Access):
             found[op].append(record)
-    return {op: records[:_MAX_EXECUTIONS] for op, records in found.items()}
+    return found
+
+
+def _first_few(accesses: dict[int, list[Access]]) -> dict[int, list[Access]]:
+    return {op: records[:_MAX_EXECUTIONS] for op, records in accesses.items()}

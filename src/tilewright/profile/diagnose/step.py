@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from tilewright.compat.probe.calls import Call, tensors_in
+from tilewright.compat.probe.calls import Call
 from tilewright.compat.probe.host import Pause
 from tilewright.compat.probe.library import EAGER, TUNING_SITE, WAIT_SITE, Total
 from tilewright.ir.location import Frame
-from tilewright.profile import registry
+from tilewright.profile import registry, torch_ops
 from tilewright.profile.diagnose import costs
 from tilewright.profile.diagnose.observations import Observations
 from tilewright.profile.diagnose.queue import OTHER_WORK_NS, Queue
@@ -24,18 +23,6 @@ _FULL_QUEUE = 500  # with more launches pending than this, the driver may make t
 _WORTH_A_NOTE = 0.05  # of the step
 _MAX_WAITS = 32  # lines
 _NON_BLOCKING = 2  # among the arguments of `copy_`
-# These read a size back from the GPU. With no GPU, that copy is not seen.
-_SIZED_BY_VALUES = frozenset(
-    {
-        "nonzero",
-        "masked_select",
-        "_unique2",
-        "unique_dim",
-        "unique_consecutive",
-        "bincount",
-        "equal",
-    }
-)
 
 Spans = tuple[np.ndarray, np.ndarray]  # starts and ends
 
@@ -267,9 +254,7 @@ def _wait_kind(total: Total, row: Row | None, call: Call | None) -> str:
         return "" if call.inputs[_NON_BLOCKING:] == [True] else kinds.get(row.name, "")
     if name == "_local_scalar_dense":
         return "`.item()`"
-    by_mask = name == "index" and any(t.dtype == torch.bool for t in tensors_in(call.inputs[1:]))
-    is_unseen = not total.name and (by_mask or name in _SIZED_BY_VALUES)
-    reads_back = row.name == "Memcpy DtoH" or is_unseen
+    reads_back = row.name == "Memcpy DtoH" or (not total.name and torch_ops.reads_back(call))
     return f"`{name}`, whose result the host needs" * reads_back
 
 
@@ -286,7 +271,7 @@ def _kernel_ns(total: Total | None, row: Row | None, call: Call | None) -> float
 
 def _host_ns(total: Total, call: Call | None) -> float:
     if call:
-        return costs.torch_launch_ns(call)
+        return costs.torch_launch_ns(call) + costs.READING_BACK_NS * torch_ops.reads_back(call)
     if kernel := registry.sites[total.site].compiled:
         return (
             costs.triton_launch_ns(len(kernel.signature))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from tilewright import occupancy
 from tilewright.compat.probe.library import WAIT_SITE
 from tilewright.compat.triton.binary.facts import Binary
@@ -311,14 +313,22 @@ def line_of(frames: Sequence[Frame]) -> Frame:
 
 
 def _access(kind: str, size_bytes: int | None, copies: list[Pattern]) -> Access:
-    """Of the copies that unrolling makes, the one that wastes the most."""
+    """The copies that unrolling makes are pooled, and the one that wastes the most says why."""
     worst = min(copies, key=lambda p: (p.sector_use or 2, p.vector_bytes or 0), default=None)
+    use, sectors = worst.sector_use if worst else None, None
+    if requested := [each for each in copies if each.sectors_per_byte and each.sector_use]:
+        moved = np.array([each.executions * each.live_bytes for each in requested])
+        asked = moved * [each.sectors_per_byte for each in requested]
+        if len(requested) > 1:
+            use = float(asked @ [each.sector_use for each in requested] / asked.sum())
+        sectors = None if size_bytes is None else round(size_bytes * asked.sum() / moved.sum())
     return Access(
         kind=kind,
         tensor=worst.tensor if worst else None,
         bytes=size_bytes,
         vector_bytes=worst.vector_bytes if worst else None,
-        sector_use=worst.sector_use if worst else None,
+        sector_use=use,
+        sectors=sectors,
         reason=worst.reason if worst else "unknown",
         explanation=worst.explanation if worst else "no sampled program was seen to make it",
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilewright.hardware import Gpu
 from tilewright.occupancy import SCHEDULERS
 from tilewright.profile.diagnose import costs
-from tilewright.profile.diagnose.accesses import LINE_BYTES, VECTOR_BYTES, Pattern
+from tilewright.profile.diagnose.accesses import LINE_BYTES, VECTOR_BYTES, WORD_BYTES, Pattern
 from tilewright.profile.diagnose.machine_code import Stretch, with_wider_accesses
 from tilewright.profile.diagnose.program import Lone, Traffic, time_alone
 from tilewright.trace.records import SECTOR_BYTES
@@ -15,7 +15,6 @@ from tilewright.trace.records import SECTOR_BYTES
 _L1_BYTES = 128 << 10  # what stays in an SM's cache, beside its shared memory
 _SPILL_CACHE_BYTES = 64 << 10  # the part of that which spilled registers can count on
 _FETCHED_BYTES = 64  # from memory at a time
-_WORD_BYTES = 4  # a narrower load cannot be copied to shared memory ahead of its use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,22 +42,27 @@ class Model:
         """Unless `ragged`, all SMs get equal shares of the work."""
         blocks, places = round(self.blocks * self.split), self.per_sm * self.gpu.sm_count
         whole, rest = divmod(blocks, places)
-        if ragged:
-            waves_ns = whole * self._wave_ns(places, blocks) + self._wave_ns(rest, blocks)
-        else:
+        waves_ns = whole * self._wave_ns(places, blocks) + self._wave_ns(rest, blocks)
+        if not ragged:
             running = min(places, blocks - blocks % self.gpu.sm_count) or blocks
-            waves_ns = blocks / running * self._wave_ns(running, blocks)
+            waves_ns = min(waves_ns, blocks / running * self._wave_ns(running, blocks))
         return costs.LEAST_KERNEL_NS + waves_ns
+
+    @property
+    def starting_ns(self) -> float:
+        """That an SM takes to start all of its programs."""
+        return self.blocks / self.gpu.sm_count * costs.PROGRAM_START_CYCLES * self._cycle_ns
 
     def with_whole_vectors(self, mended: list[Pattern]) -> "Model":
         def ideal(access: Pattern) -> Pattern:
             lines_per_byte = min(access.lines_per_byte, 1 / LINE_BYTES)
-            is_copied = (access.vector_bytes or _WORD_BYTES) >= _WORD_BYTES
+            # A narrower load cannot be copied to shared memory ahead of its use.
+            is_copied = (access.vector_bytes or WORD_BYTES) >= WORD_BYTES
             if self.has_dot and access.kind == "load" and not is_copied:
                 access = replace(access, prefetch_turns=max(self.stages - 1, 0))
             access = replace(access, sector_use=1.0, program_use=1.0, line_use=1.0)
             access = replace(access, lines_per_byte=lines_per_byte, revisited_bytes=0)
-            return replace(access, vector_bytes=VECTOR_BYTES)
+            return replace(access, passes_per_byte=lines_per_byte, vector_bytes=VECTOR_BYTES)
 
         factors = {
             each.place: min(VECTOR_BYTES, each.thread_bytes) // (each.vector_bytes or VECTOR_BYTES)
@@ -106,14 +110,23 @@ class Model:
 
     @functools.cached_property
     def _traffic(self) -> list[tuple[Pattern, float]]:
-        """The rest of a sector is of use to a later turn only if a cache has kept it until then."""
+        """What a turn has fetched is of use to a later one only if a cache has kept it."""
         running = min(self.blocks, self.per_sm * self.gpu.sm_count)
+        on_one_sm = math.ceil(running / self.gpu.sm_count)
+        turns = {each.place: s.executions for s in self.code for each in s.instructions}
 
         def evicted(access: Pattern) -> Pattern:
-            if access.revisited_bytes * math.ceil(running / self.gpu.sm_count) > _L1_BYTES:
+            # The turns that ptxas has unrolled load together, and may leave nothing for later.
+            unrolled = access.executions / turns.get(access.place, access.executions)
+            if access.kind == "load" and access.turn_use * unrolled >= 1:
+                access = replace(access, revisited_bytes=0)
+            if access.revisited_bytes * on_one_sm > _L1_BYTES:
                 access = replace(access, program_use=access.turn_use)
             if access.revisited_bytes * running > self.gpu.l2_bytes / 2:
                 access = replace(access, line_use=access.turn_use * SECTOR_BYTES / _FETCHED_BYTES)
+            # Whole vectors that are copied to shared memory pass L1 by.
+            if access.held_bytes * on_one_sm > _L1_BYTES or access.prefetch_turns:
+                access = replace(access, fresh=1.0)
             return access
 
         return list(zip(map(evicted, self.accesses), self.accessed_bytes, strict=True))
@@ -129,7 +142,7 @@ class Model:
         reads = sum(_l2_cycles(*each) for each in self._traffic if each[0].kind == "load")
         writes = sum(_l2_cycles(*each) for each in self._traffic if each[0].kind != "load")
         l2 = max(reads, writes) + min(reads, writes) * costs.L2_OTHER_WAY
-        l1 = sum(access.lines_per_byte * size_bytes for access, size_bytes in self._traffic)
+        l1 = sum(_l1_cycles(*each) for each in self._traffic)
         memory = max(l1, l2 or self.distinct_bytes / costs.L2_BYTES_PER_CYCLE)
         return max(self._lone.busy, self._compute_cycles, memory / self.blocks / self._groups)
 
@@ -142,8 +155,9 @@ class Model:
             # A sector stays in L1 for the instructions that read the rest of it.
             instructions = max(access.thread_bytes / (access.vector_bytes or 1), 1)
             misses = min(access.live_bytes / access.program_use / SECTOR_BYTES / instructions, 1)
+            misses *= access.fresh
             latency = max(trip * misses * (access.tensor_bytes > _L1_BYTES), costs.RESULT_CYCLES)
-            cycles = max(_l2_cycles(access, size_bytes), access.lines_per_byte * size_bytes)
+            cycles = max(_l2_cycles(access, size_bytes), _l1_cycles(access, size_bytes))
             earlier = found[access.place].transfer if access.place in found else 0
             transfer = earlier + cycles / self.blocks / self._groups
             found[access.place] = Traffic(
@@ -161,19 +175,27 @@ class Model:
         return Lone(max([compute, *waits]), 0)
 
 
+def _l1_cycles(access: Pattern, size_bytes: float) -> float:
+    if access.kind != "load":
+        return access.lines_per_byte * size_bytes
+    return size_bytes * max(
+        access.lines_per_byte / costs.L1_LINES_PER_CYCLE, access.passes_per_byte
+    )
+
+
 def _l2_cycles(access: Pattern, size_bytes: float) -> float:
     """For which the access occupies its SM's path to L2. Every store takes it, unmerged."""
     lines, use = access.lines_per_byte * size_bytes, access.sector_use or 1
     if access.kind != "load" and use < 1:
         sectors = size_bytes / use / SECTOR_BYTES
-        is_narrow = (access.vector_bytes or _WORD_BYTES) < _WORD_BYTES
+        is_narrow = (access.vector_bytes or WORD_BYTES) < WORD_BYTES
         each = costs.NARROW_SECTOR_CYCLES if is_narrow else costs.PARTIAL_SECTOR_CYCLES
         return max(lines * costs.PARTIAL_LINE_CYCLES, sectors * each)
     if access.kind == "load" and access.tensor_bytes <= _L1_BYTES:
         return 0.0
     misses = lines * min(use / access.program_use, 1)
     sectors_cycles = size_bytes / access.program_use / costs.L2_BYTES_PER_CYCLE
-    return max(misses * costs.L2_REQUEST_CYCLES, sectors_cycles)
+    return max(misses * costs.L2_REQUEST_CYCLES, sectors_cycles) * access.fresh
 
 
 def _wasted_bytes(access: Pattern, size_bytes: float) -> float:
@@ -183,4 +205,4 @@ def _wasted_bytes(access: Pattern, size_bytes: float) -> float:
     moved = 1 / access.line_use if access.kind == "load" else 2 / access.program_use
     if access.kind != "load" and access.revisited_bytes:
         moved = 2 / access.line_use
-    return size_bytes * (moved - 1)
+    return size_bytes * access.fresh * (moved - 1)

@@ -47,6 +47,7 @@ class Description {
     if (value.isTensor()) add_tensor(*value.unsafeToTensorImpl());
     else if (value.isBool()) *this << (value.toBool() ? "true" : "false");
     else if (value.isInt() && std::abs(value.toInt()) < kLargestKept) add(value.toInt());
+    else if (value.isInt()) *this << "\"large\"";
     else if (value.isList()) list(value.toListRef());
     else *this << "null";
   }

@@ -26,7 +26,7 @@ NO_BARRIER = 7
 class Instruction(NamedTuple):
     name: str  # without its modifiers
     place: str  # of the innermost op
-    size_bytes: int  # that it moves for a thread, if it is an access
+    size_bytes: int  # that it moves for a thread if it is an access, or of an integer product
     stall_cycles: int  # before its warp issues the next
     written: int  # the barrier that it holds until its result has come, or NO_BARRIER
     waits: int  # a bit for each barrier
@@ -79,6 +79,8 @@ def _instruction(item: re.Match[str], place: str, labels: dict[str, int]) -> Ins
     size_bytes = int(width[1]) // 8 if width else 4
     if name in ("LDSM", "STSM"):  # one, two or four matrices
         size_bytes = 4 * int(form[-1]) if form[-2:] in (".2", ".4") else 4
+    if name == "IMAD" and form.startswith((".WIDE", ".HI")):
+        size_bytes = 8
     return Instruction(
         name=name,
         place=place,
