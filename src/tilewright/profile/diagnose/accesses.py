@@ -62,7 +62,7 @@ class Pattern:
     # If later executions use the rest of its sectors: what one uses, and its cache lines in bytes.
     turn_use: float = 1.0
     revisited_bytes: int = 0
-    # The share of what a program loads from this tensor that is new to it, and its sectors in bytes.
+    # The share of a program's loads from this tensor that is new to it, and its sectors in bytes.
     fresh: float = 1.0
     held_bytes: int = 0
     prefetch_turns: int = 0
