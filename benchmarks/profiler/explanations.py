@@ -94,7 +94,7 @@ def resources_in_cubin(cubin: bytes) -> tuple[int, int]:
 
 
 def _launches(name: str, size: str) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Of a workload, or of a script and its twin."""
+    """Of a workload or a script. Each makes one launch of a Triton kernel."""
     if name in workloads.WORKLOADS:
         build, sizes = workloads.WORKLOADS[name]
         yield name, build("cuda", *sizes[size]).launch
@@ -104,17 +104,15 @@ def _launches(name: str, size: str) -> Iterator[tuple[str, Callable[[], object]]
 
 
 def _kernel_of(launch: Callable[[], object]) -> Any:
-    """Makes only the first of its Triton launches."""
     launched = []
 
     def note(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not launched:
-            launched.append(run(*args, **kwargs))
-        return launched[0]
+        launched.append(run(*args, **kwargs))
+        return launched[-1]
 
     with handling(Rank.RECORD, {hooks.JIT_RUN: note}):
         launch()
-    return launched[0]
+    return launched[-1]  # a counting kernel is launched within it, and returns first
 
 
 def launch_each(flags: argparse.Namespace, *names: str) -> list[str]:
