@@ -4,12 +4,15 @@ Each line of the input is a `Request`, and each line of the output a `Binary`, i
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import io
 import json
 import os
 import re
 import resource
+import select
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -28,6 +31,8 @@ from tilewright.ir.nodes import Module, Op
 from tilewright.ir.parse import parse_module
 from tilewright.ir.printer import print_module
 from tilewright.ir.threads import Threads, numbered
+
+_PR_SET_PDEATHSIG = 1
 
 
 class _EnoughError(Exception):
@@ -144,7 +149,16 @@ def _load(module: Module, backend: Any, with_asserts: bool) -> Any:
     return parse_text(print_module(module), context)
 
 
+def _end_with_parent() -> None:
+    """A compile can take minutes, and a parent that is killed cannot stop it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    (requests := select.poll()).register(sys.stdin, select.POLLHUP)
+    if requests.poll(0):  # it has died already
+        os._exit(0)
+
+
 def main() -> None:
+    _end_with_parent()
     # Passes and ptxas print as they please, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
