@@ -9,10 +9,11 @@ import pytest
 
 # Its worker is stuck in a compile. It prints the worker's id once that has begun, or at once.
 PARENT = """
-import os, select, sys, time
+import sys, time
 from tilewright.compat.triton.binary import pool
 
-stuck = "import time; w.inspect = lambda request: os.write(3, b'begun\\\\n') and time.sleep(60)"
+tell = "os.write(3, b'begun\\\\n')" if sys.argv[1] == "compiling" else "None"
+stuck = f"import time; w.inspect = lambda request: ({tell}, time.sleep(60))"
 pool._START = pool._START.replace(
     "; main()", f"; import os, tilewright.compat.triton.binary.worker as w; {stuck}; main()"
 )
