@@ -36,26 +36,19 @@ def _cases(size: str) -> Iterator[tuple[str, tuple[int, ...], workloads.Case]]:
         yield name, sizes[size], build("cuda", *sizes[size])
 
 
-def _captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    work()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        work()
-    return graph
-
-
 def counts(flags: argparse.Namespace) -> list[tuple[str, Any, Any]]:
     found: list[tuple[str, Any, Any]] = []
     with tw.profile():  # with no GPU, this brings in the virtual one
         layer = RaggedLayer(*_LAYERS[flags.size])
     for name, size, case in _cases(flags.size):
         with tw.profile() as p:
-            _captured(case.launch).replay()
+            workloads.captured(case.launch).replay()
         ours = {key: int(n) for key, n in counts_of(p.kernel(f"{name}_kernel")).items()}
         expected = {key: 2 * n for key, n in FORMS[name](*size).items()}
         found.append((f"{name}, launched and replayed", ours, expected))
     with tw.profile() as p:
         expected_flops = layer.route(0)
-        graph = _captured(layer)
+        graph = workloads.captured(layer)
         for seed in range(1, 4):
             expected_flops += layer.route(seed)
             graph.replay()
@@ -100,7 +93,7 @@ def times(flags: argparse.Namespace, tool: str) -> dict[str, float]:
 
     rounds = collections.defaultdict(list)
     with tw.profile() if tool == "tilewright" else contextlib.nullcontext():
-        graph = _captured(eager)
+        graph = workloads.captured(eager)
     for _ in range(7):
         for mode, work in (("eager", eager), ("graph", graph.replay)):
             time.sleep(0.1)  # so that the power limit treats both tools alike
@@ -117,7 +110,7 @@ def _steered(x, length):
 
 
 @contextlib.contextmanager
-def _running(tool: str) -> Iterator[None]:
+def _running(tool: str, *counted: str) -> Iterator[None]:
     if tool == "proton":
         import triton.profiler as proton
 
@@ -129,6 +122,7 @@ def _running(tool: str) -> Iterator[None]:
         with tw.profile() as p:
             yield
         assert all(row.counts == "exact" for row in p.kernels if not row.op)
+        assert all(p.kernel(name).counts == "exact" for name in counted)
     else:
         yield
 
@@ -147,10 +141,10 @@ def overhead(flags: argparse.Namespace, tool: str) -> dict[str, float]:
         for _ in range(count):
             launch()
 
-    with _running(tool):
+    with _running(tool, "add_kernel", "_steered"):
         for kind, launch in launches.items():
             eager = functools.partial(repeat, launch, repeats)
-            replays = functools.partial(repeat, _captured(eager).replay, 5)
+            replays = functools.partial(repeat, workloads.captured(eager).replay, 5)
             for mode, work, count in (("eager", eager, repeats), ("graph", replays, 5 * repeats)):
                 best_s = min(workloads.timed(work, "cuda") for _ in range(15))
                 found[mode + kind] = best_s / count * 1e6

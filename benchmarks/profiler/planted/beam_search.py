@@ -2,6 +2,8 @@
 
 import torch
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -20,10 +22,4 @@ def build(cured, scale):
             tokens.append(at)
         return torch.stack(tokens)
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

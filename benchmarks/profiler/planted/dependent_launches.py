@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -20,10 +22,4 @@ def build(cured, scale):
         for turn in range(max(int(300 * scale), 60)):
             relax[(8,)](pair[turn % 2], pair[1 - turn % 2], 2048, BLOCK=256)  # the cause
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -27,10 +29,4 @@ def build(cured, scale):
             leap[(8,)](q, p, force, 0.01, 256)
         return q
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

@@ -2,6 +2,8 @@
 
 import torch
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -13,10 +15,4 @@ def build(cured, scale):
         for x in inputs[:48]:
             state = torch.tanh(state @ weights + x) * torch.sigmoid(state)  # the cause
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

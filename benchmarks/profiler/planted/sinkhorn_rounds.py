@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -23,10 +25,4 @@ def build(cured, scale):
         for matrix, other, out in halves:
             rescale[(256,)](matrix, other, out, 256)  # the cause
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from benchmarks.workloads import captured
+
 KIND = "graph"
 
 
@@ -14,10 +16,4 @@ def build(cured, scale):
     def step():
         return net(x)  # the cause
 
-    if not cured:
-        return step
-    step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    graph.step = step  # which keeps its tensors alive
-    return graph.replay
+    return captured(step).replay if cured else step

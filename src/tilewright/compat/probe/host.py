@@ -33,8 +33,7 @@ class Pause:
     function: int = 0  # tells apart kernels of one name
     at: Frame | None = None
     key: Key | None = None
-    nearest: Key | None = None  # the most similar key that came before, if any did
-    earlier: Sequence[Key] = ()  # the latest that did, in this profile or before it
+    earlier: Sequence[Key] = ()  # the latest keys that came before, in this profile or not
     kernel: Kernel | None = None  # that was compiled; of an autotuner's, the first
     configs: int = 0  # that were tried
     compiled: int = 0  # of those
@@ -112,7 +111,6 @@ class HostLog:
                 known = list(function.device_caches[args[2]][0].values())[-_MAX_COMPARED:]
                 others = (each for each in known if each is not compiled and "src" in vars(each))
                 pause.earlier = [_key_of(kernel_of_compiled(each)) for each in others]
-                pause.nearest = _nearest(pause.key, pause.earlier)
         if tuning:
             tuning.compiled, tuning.kernel = tuning.compiled + 1, tuning.kernel or pause.kernel
         else:
@@ -129,7 +127,7 @@ class HostLog:
             key |= {f"{k}.dtype": str(v.dtype) for k, v in given.items() if hasattr(v, "dtype")}
             earlier = list(tuner.cache)[-_MAX_COMPARED:]
             pause.earlier = [dict(zip(key, map(str, each), strict=False)) for each in earlier]
-            pause.key, pause.nearest = key, _nearest(key, pause.earlier)
+            pause.key = key
         return inner(tuner, kwargs)
 
     def _trial(self, inner: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +155,7 @@ class HostLog:
             )
             if guards:  # each is of one earlier compile, whose number it begins with
                 guard = guards[0].partition(": ")[2].split("  #")[0].partition("\n")[0].strip()
-                pause.nearest, pause.key = {guard: "holds"}, {guard: "fails"}
+                pause.earlier, pause.key = [{guard: "holds"}], {guard: "fails"}
             self._tuning.traced = pause
         return inner(*args, **kwargs)
 
@@ -187,15 +185,3 @@ def _key_of(kernel: Kernel) -> Key:
             aligned = ", aligned" if each.is_memory else f", a multiple of {each.divisibility}"
             key[each.name] = each.kind + aligned * (each.divisibility > 1)
     return {name: str(value) for name, value in kernel.options.items()} | key
-
-
-def _nearest(key: Key, earlier: Sequence[Key]) -> Key | None:
-    """Of those that differ in as little, the latest."""
-
-    def traits(of: Key) -> set[tuple[str, str]]:
-        return {(name, trait) for name, text in of.items() for trait in text.split(", ")}
-
-    def distance(other: Key) -> tuple[int, int]:
-        return len(key.items() - other.items()), len(traits(key) ^ traits(other))
-
-    return min(reversed(earlier), key=distance, default=None)

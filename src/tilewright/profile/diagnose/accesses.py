@@ -92,6 +92,7 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
             continue
         static, first = statics[op], records[0]
         pointer = bound.tensor(owner := int(first.owners.flat[0]))
+        stream = owner, first.kind == "load"
         common = functools.partial(
             Pattern,
             frames=tuple(Frame(*frame) for frame in bound.compiled.ops[op]["frames"]),
@@ -100,11 +101,11 @@ def patterns(kernel: Kernel, binary: Binary, replay: Replay) -> list[Pattern]:
             tensor_bytes=pointer.storage_bytes if pointer else 0,
             executions=replay.executions[op],
             live_bytes=sum(record.bytes for record in records) / len(records),
-            program_use=uses[owner, first.kind == "load"],
-            line_use=line_uses[owner, first.kind == "load"],
+            program_use=uses[stream],
+            line_use=line_uses[stream],
+            **_revisits(replay, op, starts),
+            **reuse.get(stream, {}),
         )
-        common = functools.partial(common, **_revisits(replay, op, starts))
-        common = functools.partial(common, **reuse.get((owner, first.kind == "load"), {}))
         layout = next((layouts[at] for at in static.places if at in layouts), None)
         width = layout and binary.vector_bytes.get(layout.place)
         lanes = [(_addresses(record, starts), record.live) for record in records]

@@ -1,10 +1,9 @@
 """Each compile and each autotuning run, with the arguments that caused it."""
 
-import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from tilewright.compat.probe.host import Pause
+from tilewright.compat.probe.host import Key, Pause
 from tilewright.compat.triton.binary.pool import binary_of, expecting
 from tilewright.findings.render import plural
 from tilewright.profile.diagnose import costs
@@ -30,7 +29,8 @@ def compiles_of(seen: Observations) -> list[tuple[Pause, Compile]]:
             time_ns = pause.configs * (costs.TRIAL_NS + compile_ns)
         elif is_predicted:  # only Triton's front end has run
             time_ns += back_end_ns.get(pause.name, 0)
-        key, nearest = pause.key or {}, pause.nearest
+        key = pause.key or {}
+        nearest = _nearest(key, pause.earlier)
         causes = [
             Cause(argument=name, before=nearest.get(name, "absent"), after=value)
             for name, value in key.items()
@@ -49,6 +49,18 @@ def compiles_of(seen: Observations) -> list[tuple[Pause, Compile]]:
     return found
 
 
+def _nearest(key: Key, earlier: Sequence[Key]) -> Key | None:
+    """Of those that differ in as little, the latest."""
+
+    def traits(of: Key) -> set[tuple[str, str]]:
+        return {(name, trait) for name, text in of.items() for trait in text.split(", ")}
+
+    def distance(other: Key) -> tuple[int, int]:
+        return len(key.items() - other.items()), len(traits(key) ^ traits(other))
+
+    return min(reversed(earlier), key=distance, default=None)
+
+
 def _back_end_ns(pauses: Sequence[Pause]) -> dict[str, float]:
     """By name: what this machine took to compile the first variant."""
     firsts = {each.name: each.kernel for each in reversed(pauses) if each.kernel}
@@ -62,20 +74,18 @@ def _back_end_ns(pauses: Sequence[Pause]) -> dict[str, float]:
 
 def advise(compiles: Sequence[tuple[Pause, Compile]]) -> Iterator[Advice]:
     """An argument is at fault if it keeps taking values that no power of two would bound."""
-    groups: dict[tuple[int, str, tuple[str, ...]], list[Compile]] = collections.defaultdict(list)
-    before: dict[object, int] = {}
+    groups: dict[tuple[int, str, tuple[str, ...]], dict[Pause, Compile]] = {}
     for pause, each in compiles:
         if blamed := tuple(cause.argument for cause in each.causes if _is_unbounded(cause)):
-            groups[pause.function, each.kind, blamed].append(each)
-            if (pause.function, each.kind, blamed) not in before:
-                before[pause.function, each.kind, blamed] = _repeats_before(pause, blamed)
-    for (function, kind, blamed), group in groups.items():
+            groups.setdefault((pause.function, each.kind, blamed), {})[pause] = each
+    for (_, kind, blamed), runs in groups.items():
+        group = list(runs.values())
         first, names = group[0], " and ".join(f"`{name}`" for name in blamed)
         # Whatever else changed with them would still need one run for each of its values.
         needed = {_bounded(each.causes, blamed, kind) for each in group}
         needed -= {(), _bounded(first.causes, blamed, kind, before=True)}
         spare = len(group) - len(needed)
-        repeats = spare + before[function, kind, blamed]
+        repeats = spare + _repeats_before(next(iter(runs)), blamed)
         if not spare or repeats < _LEAST_REPEATS or first.file is None or first.line is None:
             continue
         time_ns = sum(each.time_ns for each in group)

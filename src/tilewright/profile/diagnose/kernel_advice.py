@@ -167,9 +167,10 @@ def _reachable_per_sm(variant: Variant, model: Model) -> int:
     if not model.has_dot:
         return min(2 * model.per_sm, most)
     shared_bytes = (variant.shared_bytes or 0) * min(_LEAST_STAGES, model.stages) // model.stages
-    return occupancy.programs_per_sm(model.gpu, model.warps, variant.registers or 0, shared_bytes)[
-        0
-    ]
+    per_sm, _ = occupancy.programs_per_sm(
+        model.gpu, model.warps, variant.registers or 0, shared_bytes
+    )
+    return per_sm
 
 
 def _access_cures(name: str, model: Model) -> Iterator[_Cure]:

@@ -71,8 +71,8 @@ def expecting(upcoming: Callable[[], Iterable[Kernel]]) -> Iterator[None]:
 def _ask(kernel: Kernel, assembled: bool, listed: bool) -> Binary | AsyncResult[Binary]:
     options = json.dumps(kernel.options, default=str)
     request = Request(kernel.ttir, options, json.dumps(kernel.target), assembled, listed)
-    fuller = (dataclasses.replace(request, assembled=True, listed=each) for each in (listed, True))
-    for known in dict.fromkeys((request, *fuller)):
+    whole = dataclasses.replace(request, assembled=True)
+    for known in dict.fromkeys((request, whole, dataclasses.replace(whole, listed=True))):
         if stored := _memo.find(_key(known)):
             return _decoded(stored)
     with _lock:
